@@ -1,0 +1,52 @@
+"""CoTo, LIFT, AdaMSS, SD-LoRA and PFD, for any model that PEFT can wrap."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from adapterbook._lazy import import_after
+
+__version__ = "0.1.0"
+__all__ = [
+    "AdaMSSConfig",
+    "Callback",
+    "CoTo",
+    "LiftConfig",
+    "PFDConfig",
+    "SDLoraConfig",
+    "attach",
+    "combine",
+    "export_lora",
+    "fit_means",
+    "next_task",
+    "remove_task",
+]
+
+# Importing torch takes seconds, which the command line should not pay. The methods load on first
+# use, or as soon as PEFT does, so that its loaders know our adapter types.
+import_after("peft", "adapterbook.methods")
+
+if TYPE_CHECKING:
+    from adapterbook.methods import (
+        AdaMSSConfig,
+        Callback,
+        CoTo,
+        LiftConfig,
+        PFDConfig,
+        SDLoraConfig,
+        attach,
+        combine,
+        export_lora,
+        fit_means,
+        next_task,
+        remove_task,
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name in __all__:
+        return getattr(import_module("adapterbook.methods"), name)
+    raise AttributeError(f"module 'adapterbook' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

@@ -1,0 +1,1 @@
+"""Data sets by name, users' files, and scoring."""

@@ -1,0 +1,1 @@
+"""Tables, plots, intervals and verdicts."""

@@ -1,0 +1,1 @@
+"""Specs, the training path, records and executors."""

@@ -1,0 +1,32 @@
+"""What training hands to the record store."""
+
+from typing import Literal
+
+from pydantic import Field, JsonValue
+
+from adapterbook.runs.spec import Frozen
+
+
+class Outcome(Frozen):
+    """The measurements of one run."""
+
+    status: Literal["finished", "diverged"]
+    #: The name of the score, such as ``accuracy``. Scores run to 100, and higher is better.
+    metric: str
+    #: ``validation`` and, in a final run, ``test``: the score, over all tasks in a sequence.
+    #: Beside them stand ``floor_validation`` and ``floor_test``, for the best constant answer.
+    #: A diverged run has none.
+    metrics: dict[str, float] = Field(default_factory=dict)
+    #: ``loss`` for each step (``None`` where not finite) and, in a sequence, ``scores``:
+    #: row ``t`` holds the score on each task so far, after training task ``t``.
+    curves: dict[str, JsonValue] = Field(default_factory=dict)
+    probes: dict[str, JsonValue] = Field(default_factory=dict)
+    #: ``trainable`` (values, head apart), ``head`` (values), ``stored_bytes`` (the saved file).
+    sizes: dict[str, int] = Field(default_factory=dict)
+    #: The data's ``fingerprint``, ``split_hash``, ``task_order``, ``rows`` and ``truncated``.
+    data: dict[str, JsonValue] = Field(default_factory=dict)
+    model_revision: str | None = None
+    optimizer: str | None = None
+    train_seconds: float
+    seconds: float
+    peak_memory_bytes: int
