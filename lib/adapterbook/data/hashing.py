@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from datasets import Dataset
 
+    from adapterbook.data.task import Task
+
 
 def short_hash(value: object) -> str:
     """Hash anything that JSON can hold."""
@@ -37,3 +39,25 @@ def digest(rows: Dataset) -> str:
         for cell in cells(rows, column):
             state.update(json.dumps(cell).encode() + b"\n")
     return state.hexdigest()[:16]
+
+
+def describe(tasks: list[Task]) -> dict[str, Any]:
+    """Say which data a run saw.
+
+    ``fingerprint`` covers every row that was read. ``split_hash`` leaves the test rows out, so a
+    tuning run and a final run under one protocol share it.
+    """
+    seen = [[task.labels, digest(task.train), digest(task.validation)] for task in tasks]
+    tests = [task.test for task in tasks if task.test is not None]
+    rows = {
+        "train": sum(len(task.train) for task in tasks),
+        "validation": sum(len(task.validation) for task in tasks),
+    }
+    if tests:
+        rows |= {"test": sum(map(len, tests)), "leaked": sum(task.leaked for task in tasks)}
+    return {
+        "fingerprint": short_hash([seen, [digest(test) for test in tests]]),
+        "split_hash": short_hash(seen),
+        "task_order": [task.name for task in tasks],
+        "rows": rows,
+    }

@@ -33,3 +33,4 @@ class Task:
     validation: Dataset
     test: Dataset | None  # None for a tuning run, which must not see it
     labels: tuple[str, ...] = ()
+    leaked: int = 0  # test rows left out because the training data holds them too

@@ -6,6 +6,8 @@ added without orphaning stored records, but a default must never change.
 
 import hashlib
 import json
+import math
+from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from pydantic import (
@@ -17,10 +19,27 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    field_validator,
     model_validator,
 )
 
-from adapterbook.errors import unknown
+from adapterbook.errors import InputError, unknown
+from adapterbook.runs.registry import registration
+
+
+def _canonical(value: Any) -> Any:
+    """Spell equal values alike: ``1.0`` as ``1``, a tuple as a list, keys in order."""
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {name: _canonical(value[name]) for name in sorted(value, key=str)}
+    if isinstance(value, set | frozenset):
+        value = sorted(value)
+    if isinstance(value, list | tuple):
+        return [_canonical(item) for item in value]
+    if isinstance(value, float) and not math.isfinite(value):
+        raise InputError(f"A method's options must be finite, not {value}.")
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 class Frozen(BaseModel):
@@ -47,16 +66,23 @@ class Data(Frozen):
     name: str
     #: Where a user's prepared data lies. Its fingerprint is in ``name``, so it may move.
     folder: str | None = None
+    #: Keep this many classes, the first in the order that ``order_seed`` draws.
     classes: PositiveInt | None = None
+    #: Training rows for each class.
     shots: PositiveInt | None = None
+    #: The most rows that a task keeps for training, and for each of validation and test.
     max_train: PositiveInt | None = None
     max_eval: PositiveInt | None = None
     #: Cut the classes into this many tasks.
     tasks: PositiveInt = 1
+    #: Stop after this many tasks of a sequence, as tuning does.
+    first_tasks: PositiveInt | None = None
     split_seed: NonNegativeInt = 0
     order_seed: NonNegativeInt = 0
     image_size: PositiveInt | None = None
+    #: Limits in tokens. The input, the instruction and the answer are cut separately.
     max_length: PositiveInt = 128
+    max_instruction_length: NonNegativeInt = 128
     max_answer_length: PositiveInt = 32
 
 
@@ -67,6 +93,23 @@ class Method(Frozen):
     options: dict[str, JsonValue] = Field(default_factory=dict)
     #: The version of the method's numerics. Left out, it is the current one.
     version: PositiveInt = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(values.get("name"), str):
+            return values
+        version = registration(values["name"]).version
+        return {"version": version, **values, "options": _canonical(values.get("options", {}))}
+
+    def but(self, **changes: Any) -> Self:
+        """Return a validated copy. Another method does not inherit this one's version."""
+        if changes.get("name", self.name) != self.name:
+            changes.setdefault("version", registration(changes["name"]).version)
+        return super().but(**changes)
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.version, tuple(self.options)))
 
 
 class Training(Frozen):
@@ -79,12 +122,23 @@ class Training(Frozen):
     batch_size: PositiveInt = 16
     accumulate: PositiveInt = 1
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    #: SGD takes the first as its momentum.
     betas: tuple[float, float] = (0.9, 0.95)
     weight_decay: NonNegativeFloat = 0.0
     schedule: Literal["linear", "cosine", "constant"] = "linear"
     warmup: float = Field(default=0.0, ge=0, lt=1)
     clip: PositiveFloat | None = None
     checkpointing: bool = False
+    #: With ``means``, a task ends by setting its classes' head rows to their unit mean features.
+    head: Literal["trained", "means"] = "trained"
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.accumulate > self.batch_size:
+            raise InputError("accumulate cannot exceed batch_size, which counts the whole step.")
+        if not all(0 <= beta < 1 for beta in self.betas):
+            raise InputError(f"betas must lie in [0, 1), unlike {self.betas}.")
+        return self
 
 
 class Spec(Frozen):
@@ -101,6 +155,11 @@ class Spec(Frozen):
     split: Literal["validation", "test"] = "validation"
     #: Further measurements of the trained model, by name.
     probes: tuple[str, ...] = ()
+
+    @field_validator("probes")
+    @classmethod
+    def _in_order(cls, names: tuple[str, ...]) -> tuple[str, ...]:
+        return tuple(sorted(set(names)))
 
     @property
     def key(self) -> str:

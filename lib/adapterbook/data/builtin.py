@@ -1,0 +1,64 @@
+"""Data that needs no folder and no network."""
+
+import io
+from itertools import product
+
+import datasets
+import numpy as np
+from datasets import Dataset
+from PIL import Image
+from sklearn.datasets import load_digits
+
+CLASSES = 10
+_ROWS = 40  # for each generated class
+
+
+def _pictures(pixels: np.ndarray, labels: np.ndarray) -> Dataset:
+    images = []
+    for picture in pixels.clip(0, 255).astype(np.uint8):
+        # Uncompressed, so that the fingerprint does not depend on the machine's zlib.
+        Image.fromarray(picture).save(file := io.BytesIO(), "BMP")
+        images.append({"bytes": file.getvalue(), "path": None})
+    rows = Dataset.from_dict({"image": images, "label": labels.tolist()})
+    return rows.cast_column("image", datasets.Image())
+
+
+def digits() -> Dataset:
+    """Return scikit-learn's 1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak)."""
+    found = load_digits()
+    return _pictures(found.images * 255 / 16, found.target)
+
+
+def images() -> Dataset:
+    """Return noisy copies of one pattern of colours for each class."""
+    random = np.random.RandomState(0)
+    patterns = random.uniform(0, 255, (CLASSES, 2, 2, 3)).repeat(8, axis=1).repeat(8, axis=2)
+    labels = np.arange(CLASSES * _ROWS) % CLASSES
+    return _pictures(patterns[labels] + random.normal(0, 40, (len(labels), 16, 16, 3)), labels)
+
+
+def texts() -> Dataset:
+    """Return strings of unequal length, in which each class favours two letters."""
+    random = np.random.RandomState(0)
+    labels = np.arange(CLASSES * _ROWS) % CLASSES
+    rows = []
+    for label in labels:
+        letters = [chr(ord("a") + 2 * label + offset) for offset in (0, 1)] * 4 + ["y", "z"]
+        rows.append("".join(random.choice(letters, random.randint(8, 20))))
+    return Dataset.from_dict({"text": rows, "label": labels.tolist()})
+
+
+def sums(task: int) -> Dataset:
+    """Return sums such as ``0+0+3+0``, to which the task adds its own number.
+
+    One term decides the answer, so that a tiny random model can learn it.
+    """
+    shapes = [(size, at) for size in range(2, 9) for at in range(size)]
+    cases = list(product(range(1, 5), shapes))
+    return Dataset.from_dict(
+        {
+            "instruction": [f"{chr(ord('A') + task % 26) * 4}{task}"] * len(cases),
+            "text": ["0+" * at + str(term) + "+0" * (size - at - 1) for term, (size, at) in cases],
+            "answer": [str(term + task) for term, _ in cases],
+        }
+    )

@@ -1,0 +1,138 @@
+"""Seeded cuts of data: held-out rows, samples and sequences of classes.
+
+NumPy's legacy generator is used throughout, because its stream is fixed across releases.
+"""
+
+import re
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+from numpy.random import RandomState
+
+from adapterbook.data.hashing import cells
+from adapterbook.data.task import Task
+from adapterbook.errors import InputError
+
+_INPUTS = ("image", "text", "text_pair")
+_IGNORED = re.compile(r"(?<!\d)[\W_]|[\W_](?!\d)")  # 3.5 and 3+5 stay apart from 35
+
+
+def identities(rows: Dataset) -> list[tuple[str, ...]]:
+    """Key each row by its input, ignoring case, spaces and punctuation outside numbers."""
+    columns = [cells(rows, name) for name in _INPUTS if name in rows.column_names]
+    return [
+        tuple(_IGNORED.sub("", "".join(cell.casefold().split())) for cell in row)
+        for row in zip(*columns, strict=True)
+    ]
+
+
+def label_array(rows: Dataset) -> np.ndarray:
+    """Return the ``label`` column."""
+    return np.array(list(cells(rows, "label")))
+
+
+def take(rows: Dataset, indices: np.ndarray) -> Dataset:
+    """Keep some rows, in their present order."""
+    return rows.select(np.sort(indices), keep_in_memory=True, new_fingerprint="taken")
+
+
+def _ranks(strata: np.ndarray, seed: int) -> np.ndarray:
+    """Give each row its place in a shuffle of its own stratum."""
+    order = np.lexsort((RandomState(seed).permutation(len(strata)), strata))
+    ranks = np.empty(len(strata), dtype=int)
+    ranks[order] = np.arange(len(strata)) - np.searchsorted(strata[order], strata[order])
+    return ranks
+
+
+def _spread(strata: np.ndarray, seed: int) -> np.ndarray:
+    """Shuffle rows so that every prefix holds the strata in proportion."""
+    _, which, sizes = np.unique(strata, return_inverse=True, return_counts=True)
+    place = (_ranks(strata, seed) + 0.5) / sizes[which]
+    return np.lexsort((RandomState(seed).permutation(len(strata)), place))
+
+
+def _strata(rows: Dataset, classes: bool) -> np.ndarray:
+    return label_array(rows) if classes else np.zeros(len(rows), dtype=int)
+
+
+def hold_out(rows: Dataset, count: int, classes: bool, seed: int) -> tuple[Dataset, Dataset]:
+    """Split off about ``count`` rows, by class. Rows with the same input stay on one side."""
+    firsts: dict[tuple[str, ...], int] = {}
+    group = np.array([firsts.setdefault(key, at) for at, key in enumerate(identities(rows))])
+    leaders = np.unique(group).astype(int)
+    wanted = round(count * len(leaders) / max(len(rows), 1))
+    held = np.isin(group, leaders[_spread(_strata(rows, classes)[leaders], seed)[:wanted]])
+    return take(rows, np.flatnonzero(~held)), take(rows, np.flatnonzero(held))
+
+
+def unseen(rows: Dataset, seen: Dataset) -> Dataset:
+    """Leave out the rows whose input occurs in ``seen``."""
+    known = set(identities(seen))
+    return take(rows, np.flatnonzero([key not in known for key in identities(rows)]))
+
+
+def sample(
+    task: Task, shots: int | None, max_train: int | None, max_eval: int | None, seed: int
+) -> Task:
+    """Thin a task's splits, keeping its classes in proportion."""
+
+    def at_most(rows: Dataset, count: int | None) -> Dataset:
+        if count is None or count >= len(rows):
+            return rows
+        return take(rows, _spread(_strata(rows, bool(task.labels)), seed)[:count])
+
+    train = task.train
+    if shots is not None:
+        if not task.labels:
+            raise InputError(f"{task.name} has no classes, so use max_train in place of shots.")
+        labels = label_array(train)
+        present, sizes = np.unique(labels, return_counts=True)
+        if sizes.min() < shots:
+            raise InputError(
+                f"Class {task.labels[present[sizes.argmin()]]!r} of {task.name} has "
+                f"{sizes.min()} training rows, fewer than shots={shots}. Lower shots."
+            )
+        train = take(train, np.flatnonzero(_ranks(labels, seed) < shots))
+    return replace(
+        task,
+        train=at_most(train, max_train),
+        validation=at_most(task.validation, max_eval),
+        test=None if task.test is None else at_most(task.test, max_eval),
+    )
+
+
+def by_class(task: Task, classes: int | None, tasks: int, seed: int) -> list[Task]:
+    """Shuffle the classes as SD-LoRA's authors do, and cut the first few into tasks."""
+    if not task.labels:
+        raise InputError(f"{task.name} has no classes to cut. Leave out classes and tasks.")
+    total = len(task.labels)
+    classes = classes or total
+    if not 2 * tasks <= classes <= total:
+        raise InputError(
+            f"Cannot cut {classes} classes into {tasks} task(s): {task.name} has {total} classes, "
+            "and each task needs at least two."
+        )
+    order = RandomState(seed).permutation(total)
+    names = tuple(task.labels[index] for index in order)
+
+    def part(rows: Dataset, chunk: np.ndarray) -> Dataset:
+        labels = np.argsort(order)[label_array(rows).astype(int)]
+        table = rows.remove_columns("label").with_format("arrow")[:]
+        table = table.append_column("label", pa.array(labels))
+        renamed = Dataset(table, fingerprint="renamed")
+        return take(renamed, np.flatnonzero(np.isin(labels, chunk)))
+
+    return [
+        replace(
+            task,
+            name=f"classes {chunk[0]}-{chunk[-1]}" if tasks > 1 else task.name,
+            train=part(task.train, chunk),
+            validation=part(task.validation, chunk),
+            test=None if task.test is None else part(task.test, chunk),
+            labels=names[: chunk[-1] + 1],
+            leaked=task.leaked if chunk[0] == 0 else 0,
+        )
+        for chunk in np.array_split(np.arange(classes), tasks)
+    ]

@@ -1,0 +1,130 @@
+"""Reads one split of a named set: from the local folder, the hub, or the authors' files."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from urllib.request import urlopen
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+from datasets import Dataset
+from huggingface_hub import cached_assets_path
+
+from adapterbook.data.hashing import short_hash
+from adapterbook.data.sources import Source
+from adapterbook.errors import InputError
+
+VARIABLE = "ADAPTERBOOK_DATA"
+_IMAGES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
+
+
+def local_folder(name: str) -> Path | None:
+    """Return the set's folder under ``ADAPTERBOOK_DATA``, if there is one."""
+    root = os.environ.get(VARIABLE)
+    if not root:
+        return None
+    if not Path(root).expanduser().is_dir():
+        raise InputError(f"{VARIABLE} is {root}, which is not a folder. Correct it or unset it.")
+    folder = Path(root).expanduser() / name
+    return folder if folder.is_dir() else None
+
+
+def fetch(name: str, source: Source, split: str) -> Dataset:
+    """Read a split under the source's own column names.
+
+    A local folder for the set is never mixed with another source: a split that it lacks is an
+    error.
+    """
+    if folder := local_folder(name):
+        return _parquet(folder / f"{split}.parquet", source)
+    remotes: dict[str, Callable[[], Dataset]] = {}
+    if source.hub:
+        remotes[f"the Hugging Face hub ({source.hub[0]})"] = lambda: datasets.load_dataset(
+            *source.hub, split=split
+        )
+    if split in source.urls:
+        remotes[source.urls[split]] = lambda: _download(source.urls[split])
+    failures = ""
+    for place, read in remotes.items():
+        try:
+            return read()
+        except Exception as error:  # the hub's clients raise many unrelated types
+            failures += f" It could not be read from {place}: {type(error).__name__}."
+    raise InputError(
+        f"The data set {name!r} is not available.{failures} "
+        + ("Connect to that source, or set " if remotes else "It has no public source: set ")
+        + f"{VARIABLE} to a folder that holds {name}/{split}.parquet, with the columns "
+        + f"{', '.join(dict.fromkeys(source.columns.values()))}."
+    )
+
+
+def _parquet(path: Path, source: Source) -> Dataset:
+    try:
+        rows = Dataset(pq.read_table(path), fingerprint=short_hash(str(path)))
+    except (OSError, pa.ArrowException) as error:
+        raise InputError(f"{path} is missing or damaged. Supply it again.") from error
+    if missing := set(source.columns.values()) - set(rows.column_names):
+        raise InputError(f"{path} lacks the columns {', '.join(sorted(missing))}.")
+    return rows
+
+
+def _download(url: str) -> Dataset:
+    """Read an authors' file. Its address pins a commit, so a cached copy cannot go stale."""
+    path = cached_assets_path("adapterbook") / f"{short_hash(url)}.json"
+    if path.exists():
+        return _from_json(json.loads(path.read_bytes()))
+    with urlopen(url, timeout=60) as reply:
+        content = reply.read()
+    rows = _from_json(json.loads(content))
+    draft = path.with_suffix(f".{os.getpid()}")
+    draft.write_bytes(content)
+    draft.replace(path)
+    return rows
+
+
+def _from_json(content: Any) -> Dataset:
+    if isinstance(content, list):  # LLM-Adapters, whose MAWPS training file has other keys
+        return Dataset.from_list(
+            [
+                {
+                    "instruction": row.get("instruction") or row["original_text"],
+                    "output": row.get("output") or row.get("equation", ""),
+                    "answer": str(row["answer"] if "answer" in row else row["ans"]),
+                }
+                for row in content
+            ]
+        )
+    instruction = (content["Definition"] or [""])[0].strip()  # SAPT
+    rows = []
+    for row in content["Instances"]:
+        answers = row["output"] if isinstance(row["output"], list) else [row["output"]]
+        given = {"instruction": instruction, "input": row["input"]}
+        rows.append({**given, "output": answers[0], "references": answers})
+    return Dataset.from_list(rows)
+
+
+def class_folders(folder: Path, labels: tuple[str, ...] = ()) -> tuple[Dataset, tuple[str, ...]]:
+    """List the images in a folder of class folders, which must be among ``labels`` if given."""
+    found = {
+        child.name: sorted(
+            str(path)
+            for path in child.rglob("*")
+            if path.suffix.lower() in _IMAGES and not path.name.startswith(".")
+        )
+        for child in sorted(folder.iterdir())
+        if child.is_dir() and not child.name.startswith((".", "__MACOSX"))
+    }
+    found = {label: paths for label, paths in found.items() if paths}
+    labels = labels or tuple(found)
+    if len(labels) < 2 or not found:
+        raise InputError(f"{folder} should hold a folder of images for each of several classes.")
+    if strangers := sorted(set(found) - set(labels)):
+        raise InputError(f"{folder} has classes with no training images: {', '.join(strangers)}.")
+    rows = {
+        "image": [path for paths in found.values() for path in paths],
+        "label": [labels.index(label) for label, paths in found.items() for _ in paths],
+    }
+    return Dataset.from_dict(rows).cast_column("image", datasets.Image()), labels

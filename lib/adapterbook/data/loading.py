@@ -1,0 +1,159 @@
+"""Data sets by name."""
+
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from datasets import Dataset
+
+from adapterbook.data import builtin, cutting, prepared
+from adapterbook.data.fetching import VARIABLE, class_folders, fetch, local_folder
+from adapterbook.data.sources import ALIASES, ORDERS, SOURCES, Source
+from adapterbook.data.task import Kind, Task
+from adapterbook.errors import InputError, unknown
+
+_BUILTIN = {
+    "digits": builtin.digits,
+    "generated/images": builtin.images,
+    "generated/texts": builtin.texts,
+}
+_SUMS = "generated/sums"
+_MAX_VALIDATION = 2000
+_SUPERNI_PROMPT = "Definition: {}\n\nNow complete the following example -"
+
+
+def load(
+    name: str,
+    *,
+    test: bool = False,
+    folder: str | None = None,
+    classes: int | None = None,
+    shots: int | None = None,
+    max_train: int | None = None,
+    max_eval: int | None = None,
+    tasks: int = 1,
+    first_tasks: int | None = None,
+    split_seed: int = 0,
+    order_seed: int = 0,
+) -> list[Task]:
+    """Load a data set as one task, or as several to be learnt in turn.
+
+    A fifth of the training rows, at most 2,000, are held out for validation. Test rows whose input
+    also occurs in the training source are left out and counted.
+
+    Args:
+        name: A built-in set, one in :mod:`adapterbook.data.sources`, a folder of class folders
+            under ``ADAPTERBOOK_DATA``, or what :func:`adapterbook.data.prepared.save` returned.
+        test: Whether to open the test split. Nothing else depends on this.
+        folder: Where prepared data lies.
+        classes: How many classes to keep.
+        shots: Training rows for each class.
+        max_train: The most training rows in a task.
+        max_eval: The most validation rows in a task, and the most test rows.
+        tasks: How many tasks to cut the classes into.
+        first_tasks: How many tasks of a sequence to keep.
+        split_seed: Decides the validation rows and every sample.
+        order_seed: Decides the order of the classes.
+    """
+    name = ALIASES.get(name, name)
+    if name.startswith(prepared.PREFIX):
+        if folder is None:
+            raise InputError(f"Say in which folder {name} was prepared.")
+        found = prepared.load(name, Path(folder), test=test)
+    elif name == _SUMS:
+        found = [_sums(index, test, split_seed) for index in range(tasks)]
+        tasks = 1
+    else:
+        names = ORDERS.get(name, [name])[:first_tasks]
+        found = [_named(each, test, split_seed) for each in names]
+    if classes or tasks > 1:
+        if len(found) > 1:
+            raise InputError(f"{name} is a sequence already. Shorten it with first_tasks.")
+        found = cutting.by_class(found[0], classes, tasks, order_seed)
+    return [
+        cutting.sample(task, shots, max_train, max_eval, split_seed) for task in found[:first_tasks]
+    ]
+
+
+def _named(name: str, test: bool, seed: int) -> Task:
+    if name in SOURCES:
+        return _benchmark(name, SOURCES[name], test, seed)
+    kind: Kind = "image_classification"
+    if name in _BUILTIN:
+        rows, labels = _BUILTIN[name](), tuple(map(str, range(builtin.CLASSES)))
+        kind = kind if "image" in rows.column_names else "text_classification"
+    elif folder := local_folder(name):
+        if (folder / "train").is_dir() and (folder / "test").is_dir():
+            train, labels = class_folders(folder / "train")
+            held = class_folders(folder / "test", labels)[0] if test else None
+            return _task(name, kind, "accuracy", train, held, labels, seed)
+        rows, labels = class_folders(folder / "train" if (folder / "train").is_dir() else folder)
+    else:
+        error = unknown("data set", name, [*_BUILTIN, _SUMS, *ORDERS, *SOURCES, *ALIASES])
+        raise InputError(f"{error} Or set {VARIABLE} to a folder that holds {name}/CLASS/IMAGE.")
+    train, held = _own_test(rows, True)
+    return _task(name, kind, "accuracy", train, held if test else None, labels, seed)
+
+
+def _sums(index: int, test: bool, seed: int) -> Task:
+    train, held = _own_test(builtin.sums(index), False)
+    name = f"sum plus {index}"
+    return _task(name, "generation", "exact_match", train, held if test else None, (), seed)
+
+
+def _own_test(rows: Dataset, classes: bool) -> tuple[Dataset, Dataset]:
+    """Cut a test split where the source has none. No seed moves it, so none can tune on it."""
+    return cutting.hold_out(rows, len(rows) // 5, classes, seed=0)
+
+
+def _task(
+    name: str,
+    kind: Kind,
+    metric: str,
+    rows: Dataset,
+    test: Dataset | None,
+    labels: tuple[str, ...],
+    seed: int,
+) -> Task:
+    count = min(len(rows) // 5, _MAX_VALIDATION)
+    train, validation = cutting.hold_out(rows, count, bool(labels), seed)
+    if test is None:
+        return Task(name, kind, metric, train, validation, None, labels)
+    clean = cutting.unseen(test, rows)
+    return Task(name, kind, metric, train, validation, clean, labels, len(test) - len(clean))
+
+
+def _benchmark(name: str, source: Source, test: bool, seed: int) -> Task:
+    if test and not source.test:
+        raise InputError(f"{name} has no test split. Score it on validation data.")
+    if not test and not source.train:
+        raise InputError(f"{name} is a test set, with no rows to train or tune on.")
+    train = _rows(name, source, source.train) if source.train else None
+    held = _rows(name, source, source.test) if test and source.test else None
+    if train is None:
+        assert held is not None
+        train = held.select([])
+    labels: tuple[str, ...] = ()
+    if source.kind.endswith("classification"):
+        names = getattr(train.features["label"], "names", None)
+        labels = tuple(names or map(str, range(cutting.label_array(train).max() + 1)))
+    return _task(name, source.kind, source.metric, train, held, labels[: source.classes], seed)
+
+
+def _rows(name: str, source: Source, split: str) -> Dataset:
+    """Fetch a split and give it the columns of a task."""
+    found = fetch(name, source, split)
+    if source.kind != "generation":
+        found = found.select_columns(list(source.columns.values()))
+        found = found.rename_columns({theirs: ours for ours, theirs in source.columns.items()})
+        if source.classes:
+            return cutting.take(found, np.flatnonzero(cutting.label_array(found) < source.classes))
+        return found
+    table = found.with_format("arrow")[:]
+    rows = {ours: table[theirs].to_pylist() for ours, theirs in source.columns.items()}
+    if source.metric == "arithmetic":  # GSM8K's final answer follows four hash signs
+        rows["references"] = [[text.split("####")[-1].strip()] for text in rows["references"]]
+    if name.startswith("superni/"):  # SAPT's prompt
+        rows["instruction"] = [_SUPERNI_PROMPT.format(text) for text in rows["instruction"]]
+        rows["text"] = [f"Input: {text}" for text in rows["text"]]
+    return Dataset(pa.table(rows), fingerprint="fetched")

@@ -1,0 +1,149 @@
+"""Where each named data set comes from, and whom to credit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from adapterbook.data.task import Kind
+
+_LLM_ADAPTERS = "https://raw.githubusercontent.com/AGI-Edgerunners/LLM-Adapters/8166572"
+_SAPT = "https://raw.githubusercontent.com/circle-hit/SAPT/52a52b9/CL_Benchmark"
+
+
+@dataclass(frozen=True)
+class Source:
+    """One named data set. Its files lie at ``ADAPTERBOOK_DATA/NAME/SPLIT.parquet``."""
+
+    kind: Kind
+    metric: str
+    credit: str
+    #: Our name for each column, and the source's.
+    columns: Mapping[str, str]
+    #: The hub's id for the set, then its configuration if it has one.
+    hub: tuple[str, ...] = ()
+    #: The authors' JSON file for each split.
+    urls: Mapping[str, str] = field(default_factory=dict)
+    #: The source's names for the splits that we train and test on. Some sets have only one.
+    train: str | None = "train"
+    test: str | None = "test"
+    #: Keep only this many of the source's classes, from the first.
+    classes: int | None = None
+
+
+def _images(credit: str, *hub: str, classes: int | None = None) -> Source:
+    columns = {"image": "image", "label": "label"}
+    return Source("image_classification", "accuracy", credit, columns, hub, classes=classes)
+
+
+def _glue(name: str, credit: str, *texts: str, metric: str = "accuracy") -> Source:
+    """GLUE's test labels are secret, so its validation split is our test split."""
+    kind: Kind = "regression" if metric == "pearson" else "text_classification"
+    columns = {**dict(zip(("text", "text_pair"), texts, strict=False)), "label": "label"}
+    credit = f"{credit}; Wang et al. 2019 (GLUE)"
+    return Source(kind, metric, credit, columns, ("nyu-mll/glue", name), test="validation")
+
+
+def _arithmetic(credit: str, train: str | None = None, test: str | None = None) -> Source:
+    """``answer`` is the worked solution to learn, and ``references`` holds the final answer."""
+    paths = {"train": train, "test": test and f"dataset/{test}/test.json"}
+    return Source(
+        "generation",
+        "arithmetic",
+        f"{credit}; Hu et al. 2023 (LLM-Adapters, ODC-By)",
+        {"text": "instruction", "answer": "output", "references": "answer"},
+        urls={split: f"{_LLM_ADAPTERS}/{path}" for split, path in paths.items() if path},
+        train=train and "train",
+        test=test and "test",
+    )
+
+
+def _sapt(folder: str, task: str, metric: str, credit: str) -> Source:
+    columns = {"instruction": "instruction", "text": "input", "answer": "output"}
+    if folder == "SuperNI":
+        columns["references"] = "references"
+    urls = {split: f"{_SAPT}/{folder}/{task}/{split}.json" for split in ("train", "test")}
+    return Source("generation", metric, f"{credit}; Zhao et al. 2024 (SAPT)", columns, urls=urls)
+
+
+_SUPERNI = {
+    1572: "task1572_samsum_summary",
+    363: "task363_sst2_polarity_classification",
+    1290: "task1290_xsum_summarization",
+    181: "task181_outcome_extraction",
+    2: "task002_quoref_answer_generation",
+    1510: "task1510_evalution_relation_extraction",
+    639: "task639_multi_woz_user_utterance_generation",
+    1729: "task1729_personachat_generate_next",
+    73: "task073_commonsenseqa_answer_generation",
+    1590: "task1590_diplomacy_text_generation",
+    748: "task748_glucose_reverse_cause_event_detection",
+    511: "task511_reddit_tifu_long_text_summarization",
+    591: "task591_sciq_answer_generation",
+    1687: "task1687_sentiment140_classification",
+    875: "task875_emotion_classification",
+}
+_SECOND = (748, 73, 1590, 639, 1572, 1687, 591, 363, 1510, 1729, 181, 511, 2, 1290, 875)
+_FOURTH = "yelp amazon mnli cb copa qqp rte imdb sst2 dbpedia agnews yahoo multirc boolq wic"
+_FIFTH = "mnli cb wic copa qqp boolq rte imdb yelp amazon sst2 dbpedia agnews multirc yahoo"
+
+#: Sequences of named sets, numbered as in SAPT's scripts. PFD's paper calls order 5 order 3.
+ORDERS = {
+    "superni/order_1": [f"superni/{task}" for task in _SUPERNI.values()],
+    "superni/order_2": [f"superni/{_SUPERNI[number]}" for number in _SECOND],
+    "long_sequence/order_4": [f"long_sequence/{task}" for task in _FOURTH.split()],
+    "long_sequence/order_5": [f"long_sequence/{task}" for task in _FIFTH.split()],
+}
+
+_PAIR = ("sentence1", "sentence2")
+_MAWPS = "Koncel-Kedziorski et al. 2016"
+
+SOURCES = {
+    "cifar100": Source(
+        "image_classification",
+        "accuracy",
+        "Krizhevsky 2009",
+        {"image": "img", "label": "fine_label"},
+        ("uoft-cs/cifar100",),
+    ),
+    "gtsrb": _images("Stallkamp et al. 2011", "tanganke/gtsrb"),
+    "omniglot": _images("Lake et al. 2015"),
+    "dtd10": _images("Cimpoi et al. 2014", "tanganke/dtd", classes=10),
+    "glue/cola": _glue("cola", "Warstadt et al. 2019", "sentence", metric="matthews"),
+    "glue/sst2": _glue("sst2", "Socher et al. 2013", "sentence"),
+    "glue/mrpc": _glue("mrpc", "Dolan and Brockett 2005", *_PAIR),
+    "glue/rte": _glue("rte", "Dagan et al. 2006", *_PAIR),
+    "glue/qnli": _glue("qnli", "Rajpurkar et al. 2016", "question", "sentence"),
+    "glue/qqp": _glue("qqp", "Iyer et al. 2017", "question1", "question2"),
+    "glue/stsb": _glue("stsb", "Cer et al. 2017", *_PAIR, metric="pearson"),
+    "gsm8k/main": Source(
+        "generation",
+        "arithmetic",
+        "Cobbe et al. 2021",
+        {"text": "question", "answer": "answer", "references": "answer"},
+        ("openai/gsm8k", "main"),
+    ),
+    "arithmetic/mawps": _arithmetic(_MAWPS, "dataset/mawps/trainset.json", "mawps"),
+    "arithmetic/math_data": _arithmetic("Questions from the test sets", "math_data.json"),
+    "arithmetic/addsub": _arithmetic("Hosseini et al. 2014", test="AddSub"),
+    "arithmetic/aqua": _arithmetic("Ling et al. 2017", test="AQuA"),
+    "arithmetic/gsm8k": _arithmetic("Cobbe et al. 2021", test="gsm8k"),
+    "arithmetic/multiarith": _arithmetic("Roy and Roth 2015", test="MultiArith"),
+    "arithmetic/singleeq": _arithmetic("Koncel-Kedziorski et al. 2015", test="SingleEq"),
+    "arithmetic/svamp": _arithmetic("Patel et al. 2021", test="SVAMP"),
+    **{
+        f"superni/{task}": _sapt(
+            "SuperNI",
+            task,
+            "exact_match" if task.endswith("classification") else "rouge_l",
+            "Wang et al. 2022 (Super-NaturalInstructions)",
+        )
+        for task in _SUPERNI.values()
+    },
+    **{
+        f"long_sequence/{task}": _sapt(
+            "Long_Sequence", task, "exact_match", "Razdaibiedina et al. 2023"
+        )
+        for task in _FOURTH.split()
+    },
+}
+
+ALIASES = {"gsm8k": "gsm8k/main"}

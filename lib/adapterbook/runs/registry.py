@@ -1,0 +1,50 @@
+"""The methods that a spec can name. Importing this loads no torch."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from adapterbook.errors import unknown
+
+
+@dataclass(frozen=True)
+class Registration:
+    """How a named method is built."""
+
+    #: Raise this when the method's numerics change, so that its old records stop matching.
+    version: int
+    #: The import path of its PEFT config. ``None`` means that the method has no adapter.
+    config: str | None = None
+    #: Arguments of the config that define the method, which options cannot change.
+    fixed: Mapping[str, object] = field(default_factory=dict)
+    #: Whether it opens a block for each task. The others train the same weights throughout.
+    continual: bool = False
+    mergeable: bool = True
+
+
+METHODS = {
+    # The floor: a trained head on the frozen model or, where there is no head, no training at all.
+    "frozen": Registration(1, mergeable=False),
+    # The nearest class mean, by cosine, on frozen features (SimpleCIL). It takes no steps.
+    "class_means": Registration(1, mergeable=False),
+    "full": Registration(1, mergeable=False),
+    "lora": Registration(1, "peft.LoraConfig", {"use_dora": False}),
+    "dora": Registration(1, "peft.LoraConfig", {"use_dora": True}),
+    "hira": Registration(1, "peft.HiraConfig"),
+    "pissa": Registration(1, "peft.LoraConfig", {"init_lora_weights": "pissa"}),
+    # Its options are those of CoTo, ``adapter`` (one of GATED), and those of that adapter.
+    "coto": Registration(1),
+    "lift": Registration(1, "adapterbook.LiftConfig"),
+    "adamss": Registration(1, "adapterbook.AdaMSSConfig"),
+    "sd_lora": Registration(1, "adapterbook.SDLoraConfig", continual=True),
+    "pfd": Registration(1, "adapterbook.PFDConfig", continual=True, mergeable=False),
+}
+
+#: The adapters that CoTo can gate. The first is the default.
+GATED = ("lora", "dora", "hira")
+
+
+def registration(name: str) -> Registration:
+    """Look a method up, suggesting the nearest name if there is none."""
+    if name not in METHODS:
+        raise unknown("method", name, METHODS)
+    return METHODS[name]
