@@ -1,0 +1,109 @@
+"""A user's own data: from a file, a folder or a hub data set to tasks."""
+
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from adapterbook.data.task import Task
+from adapterbook.data.user.examples import Examples, clean
+from adapterbook.data.user.images import open_image
+from adapterbook.data.user.infer import infer
+from adapterbook.data.user.options import LIMITS, Options
+from adapterbook.data.user.sources import read_source
+from adapterbook.data.user.splits import Part, cut
+from adapterbook.data.user.table import SPLITS
+
+__all__ = ["LIMITS", "Options", "inspect", "load", "open_image"]
+
+_METRICS = {"regression": "pearson", "generation": "rouge_l"}
+
+
+def inspect(source: str | Path, options: Options | None = None) -> dict[str, Any]:
+    """Say how data is read. Whatever ``load`` would refuse is refused here too.
+
+    Args:
+        source: A CSV, TSV, JSON Lines, JSON or Parquet file; a folder of such files named for
+            their splits; a folder of class folders of images; or a hub data set, as
+            ``owner/name`` or ``owner/name:config``.
+        options: Overrides of what is inferred.
+
+    Returns:
+        A summary that can be written as JSON: ``task``, ``columns`` (role to name), ``rows``
+        (those used), ``labels`` (name to count), ``head``, ``splits``, ``sequence``,
+        ``duplicates``, ``left_out``, ``ignored_columns``, ``read`` and ``notes``.
+
+    Raises:
+        InputError: If the data is faulty, ambiguous or past one of ``LIMITS``.
+    """
+    return _read(source, options or Options())[2]
+
+
+def load(source: str | Path, options: Options | None = None) -> tuple[list[Task], dict[str, Any]]:
+    """Read data as tasks. It takes what ``inspect`` takes, and returns its summary beside them."""
+    examples, parts, summary = _read(source, options or Options())
+    metric = _METRICS.get(examples.kind, "accuracy")
+    tasks = []
+    for part in parts:
+        splits = {split: _dataset(examples, part, split) for split in SPLITS}
+        tasks.append(Task(part.name, examples.kind, metric, labels=part.labels, **splits))
+    return tasks, summary
+
+
+def _read(source: str | Path, options: Options) -> tuple[Examples, list[Part], dict[str, Any]]:
+    table = read_source(source, options.encoding)
+    kind, roles = infer(table, options)
+    examples = clean(table, kind, roles, options)
+    parts = cut(examples, options)
+
+    def counts(rows: Any) -> dict[str, int]:
+        if not examples.has_classes:
+            return {}
+        found = Counter(examples.fields["label"][row] for row in rows)
+        return {label: found[label] for label in parts[-1].labels if found[label]}
+
+    def shown(row: int) -> dict[str, Any]:
+        fields = examples.fields.items()
+        return {role: table.where(row) if role == "image" else cells[row] for role, cells in fields}
+
+    sequence = [
+        {
+            "name": part.name,
+            "splits": {split: len(rows) for split, rows in part.rows.items()},
+            "labels": counts(row for rows in part.rows.values() for row in rows),
+        }
+        for part in parts
+    ]
+    summary = {
+        "task": kind,
+        "columns": roles,
+        "rows": len(examples.keys),
+        "labels": counts(examples.keys),
+        "head": [shown(row) for row, _ in zip(examples.keys, range(5), strict=False)],
+        "splits": {split: sum(len(part.rows[split]) for part in parts) for split in SPLITS},
+        "sequence": sequence if len(parts) > 1 else [],
+        "duplicates": len(examples.keys) - len(set(examples.keys.values())),
+        "left_out": table.left_out,
+        "ignored_columns": [name for name in table.columns if name not in roles.values()],
+        "read": table.read,
+        "notes": table.notes,
+    }
+    return examples, parts, summary
+
+
+def _dataset(examples: Examples, part: Part, split: str) -> Any:
+    import datasets
+
+    rows = part.rows[split]
+    columns = {role: [cells[row] for row in rows] for role, cells in examples.fields.items()}
+    features: dict[str, Any] = dict.fromkeys(columns, datasets.Value("string"))
+    if examples.has_classes:
+        index = {label: number for number, label in enumerate(part.labels)}
+        columns["label"] = [index[label] for label in columns["label"]]
+    if "label" in columns:
+        features["label"] = datasets.Value("int64" if examples.has_classes else "float64")
+    if "references" in columns:
+        features["references"] = datasets.List(datasets.Value("string"))
+    if "image" in columns:
+        columns["image"] = [{"bytes": image, "path": None} for image in columns["image"]]
+        features["image"] = datasets.Image()
+    return datasets.Dataset.from_dict(columns, features=datasets.Features(features))

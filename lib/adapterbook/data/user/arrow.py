@@ -1,0 +1,75 @@
+"""Parquet files and hub data sets, which both arrive as Arrow tables."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from adapterbook.data.user.options import within
+from adapterbook.data.user.records import add_records
+from adapterbook.data.user.table import SPLIT_NAMES, Table
+from adapterbook.errors import InputError
+
+
+def read_parquet(path: Path, table: Table, split: str | None) -> None:
+    """Add a Parquet file's rows to the table."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path) as file:
+            within("rows", len(table) + file.metadata.num_rows, table.source)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            within("bytes", sum(group.total_byte_size for group in groups), str(path))
+            rows = file.read()
+        stored = json.loads((rows.schema.metadata or {}).get(b"huggingface", "{}"))
+    except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
+        raise InputError(
+            f"{path} is not a sound Parquet file ({error}). Export it again."
+        ) from None
+    features = stored.get("info", {}).get("features", {})
+    classes = {k: v["names"] for k, v in features.items() if isinstance(v, dict) and "names" in v}
+    table.read["format"] = "parquet"
+    _add(rows, classes, f"{path}, row", table, split)
+
+
+def read_hub(source: str, table: Table) -> None:
+    """Add the rows of ``owner/name`` or ``owner/name:config`` to the table."""
+    import datasets
+
+    name, _, config = source.partition(":")
+    try:
+        info = datasets.load_dataset_builder(name, config or None).info
+        within("bytes", info.download_size or 0, source)
+        within("rows", sum(part.num_examples for part in (info.splits or {}).values()), source)
+        parts = datasets.load_dataset(name, config or None)
+    except InputError:
+        raise
+    except Exception as error:  # the hub's client raises many unrelated types
+        reason = " ".join(str(error).split())[:400]
+        raise InputError(
+            f"There is no file or folder {source!r}, and no data set of that name could be loaded "
+            f"from the hub ({reason}). Check the path, or write owner/name or owner/name:config."
+        ) from error
+    table.read["format"] = "hub"
+    for title, part in parts.items():
+        split = SPLIT_NAMES.get(title.partition("_")[0]) if len(parts) > 1 else "train"
+        if split is None:
+            table.notes.append(f"The split {title!r}, of {len(part):,} rows, is not used.")
+            continue
+        classes = {
+            k: v.names for k, v in part.features.items() if isinstance(v, datasets.ClassLabel)
+        }
+        _add(part.with_format("arrow")[:], classes, f"{source}, {title} row", table, split)
+
+
+def _add(
+    rows: Any, classes: dict[str, list[str]], origin: str, table: Table, split: str | None
+) -> None:
+    before = len(table)
+    records = (record for batch in rows.to_batches(10_000) for record in batch.to_pylist())
+    add_records(enumerate(records, 1), origin, table, split)
+    for column in classes.keys() & table.columns.keys():
+        named = dict(enumerate(classes[column]))  # the hub hides a test label as -1
+        cells = table.columns[column]
+        cells[before:] = [named.get(cell) for cell in cells[before:]]
+        table.classes.add(column)

@@ -1,0 +1,87 @@
+"""Images as cameras, scanners and drawing programs save them."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from adapterbook.data.user.options import within
+from adapterbook.errors import InputError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+SUFFIXES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm", ".heic", ".heif"),  # the last two, to be refused by name
+)
+_FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
+#: A larger image is reduced until its short side is this, which is more than most models look at.
+SHORT_SIDE = 384
+_HUGE = 30_000_000  # pixels, past which a JPEG is decoded at a fraction of its size
+
+
+def open_image(source: str | Path | bytes, where: str | None = None) -> Image:
+    """Open an image as upright 8-bit RGB, with transparency laid over white.
+
+    Args:
+        source: A path, or the bytes of a file. A large image is reduced to ``SHORT_SIDE``.
+        where: What to call the image in a message.
+    """
+    from PIL import Image, ImageOps, features
+
+    where = where or ("The image" if isinstance(source, bytes) else str(source))
+    formats = [name for name in _FORMATS if name != "AVIF" or "avif" in features.modules]
+    try:
+        with warnings.catch_warnings(action="ignore"):  # odd metadata; our own limit on size
+            file = io.BytesIO(source) if isinstance(source, bytes) else source
+            with Image.open(file, formats=formats) as opened:
+                within("pixels", opened.width * opened.height, where)
+                if opened.width * opened.height > _HUGE:
+                    opened.draft(None, (SHORT_SIDE, SHORT_SIDE))
+                opened.load()
+                ImageOps.exif_transpose(opened, in_place=True)
+                image = _rgb(opened)
+    except InputError:
+        raise
+    except Exception as error:  # each of Pillow's decoders fails in its own way
+        unknown = isinstance(error, Image.UnidentifiedImageError)
+        raise InputError(
+            f"{where} cannot be read as an image ({'unknown format' if unknown else error}). "
+            "Remove it, or save it again as JPEG or PNG."
+        ) from None
+    scale = SHORT_SIDE / min(image.size)
+    if scale < 1:
+        size = round(image.width * scale), round(image.height * scale)
+        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=2)
+    image.info.clear()
+    return image
+
+
+def _rgb(image: Image) -> Image:
+    import numpy as np
+    from PIL import Image
+
+    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white
+        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+        tops = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
+        top = next((top for top in tops if values.max() <= top), values.max())
+        image = Image.fromarray((values.clip(0) * (255 / top)).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def prepare(source: str | Path | bytes, where: str) -> tuple[bytes, bytes]:
+    """Give an image as a small file that needs no further care, and a digest of its pixels."""
+    image = open_image(source, where)
+    file = io.BytesIO()
+    if min(image.size) < SHORT_SIDE:
+        image.save(file, "PNG", compress_level=1)
+    else:
+        image.save(file, "JPEG", quality=95)
+    digest = hashlib.blake2b(repr(image.size).encode() + image.tobytes(), digest_size=16)
+    return file.getvalue(), digest.digest()

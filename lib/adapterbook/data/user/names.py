@@ -1,0 +1,50 @@
+"""What the name of a column says about it."""
+
+import re
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ANSWERS = _names("answer answers answers_text output completion response")
+#: Names that settle which column is the target.
+TARGETS = ANSWERS | _names("label labels class target y gold_label")
+CLASSES = _names("label labels class category sentiment intent topic emotion tag genre polarity")
+NUMBERS = _names("score rating stars price similarity value amount grade")
+WRITINGS = ANSWERS | _names("summary translation reply solution highlights")
+TEXTS = _names(
+    "text sentence input inputs prompt question query review content message comment body tweet "
+    "document article description utterance source problem dialogue instruction"
+)
+PAIRS = (
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("question", "context"),
+    ("query", "passage"),
+    ("query", "document"),
+    ("claim", "evidence"),
+    ("text", "text_pair"),
+    ("instruction", "input"),
+    ("instruction", "context"),
+)
+IDS = _names("id ids idx index uuid guid key url link date time timestamp at filename path")
+KNOWN = TARGETS | CLASSES | NUMBERS | WRITINGS | TEXTS | {"id"} | {n for p in PAIRS for n in p}
+
+
+def words(name: str) -> list[str]:
+    """Cut ``reviewText2``, ``Review text 2`` or ``review_text_2`` into the same words."""
+    return re.findall(r"[^\W\d_]+|\d+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
+
+
+def plain(name: str) -> str:
+    """Spell a name as the lists above do."""
+    return "_".join(words(name))
+
+
+def are_pair(first: str, second: str) -> bool:
+    """Whether two names, in this order, are those of a pair of texts."""
+    a, b = words(first), words(second)
+    numbered = a[:-1] == b[:-1] and a[-1:] + b[-1:] in (["1", "2"], ["a", "b"])
+    return (numbered and a[:-1] != ["column"]) or (plain(first), plain(second)) in PAIRS

@@ -1,0 +1,167 @@
+"""Cutting examples into tasks, and each task into train, validation and test."""
+
+import random
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from difflib import get_close_matches
+from hashlib import blake2b
+
+from adapterbook.data.user.examples import Examples
+from adapterbook.data.user.options import Options, within
+from adapterbook.data.user.table import SPLITS
+from adapterbook.data.user.values import in_order
+from adapterbook.errors import InputError
+
+HELD_OUT = 0.15  # the share of validation, and of test, where the user gave none
+
+
+@dataclass
+class Part:
+    """One task: its name, every class seen so far, and the rows of each split."""
+
+    name: str
+    labels: tuple[str, ...]
+    rows: dict[str, list[int]]
+
+
+def cut(examples: Examples, options: Options) -> list[Part]:
+    """Cut examples into tasks and splits. The order of the rows does not affect the splits."""
+    _check_targets(examples)
+    if options.tasks and options.tasks > 1:
+        order = _deal_classes(examples, options.tasks, options.seed)
+    else:
+        order = list(dict.fromkeys(examples.tasks[row] for row in examples.keys))
+        within("tasks", len(order), f"The task column of {examples.table.source}")
+        if options.task_column and len(order) == 1:
+            raise InputError(
+                f"{examples.table.source} has the one task {order[0]!r} in every row. "
+                "Leave out --task-column, or name another column."
+            )
+        if all(name.isdecimal() for name in order):
+            order = in_order(order)
+    split_of = _assign(examples, options.seed)
+    parts = {name: Part(name, (), {split: [] for split in SPLITS}) for name in order}
+    for row, key in examples.keys.items():
+        parts[examples.tasks[row]].rows[split_of[key]].append(row)
+    if examples.has_classes:
+        _number_classes(examples, list(parts.values()))
+    return list(parts.values())
+
+
+def _check_targets(examples: Examples) -> None:
+    targets = examples.fields["answer" if examples.kind == "generation" else "label"]
+    distinct = {targets[row] for row in examples.keys}
+    if examples.has_classes:
+        within("classes", len(distinct), examples.table.source)
+    if len(distinct) == 1:
+        raise InputError(
+            f"{examples.table.where(next(iter(examples.keys)))} and every other row have the "
+            f"single {'class' if examples.has_classes else 'value'} {distinct.pop()!r}, which "
+            "leaves nothing to learn. Add examples of another, or give --label-column."
+        )
+
+
+def _deal_classes(examples: Examples, count: int, seed: int) -> list[str]:
+    if not examples.has_classes:
+        raise InputError(f"--tasks deals out classes; for {examples.kind}, give --task-column.")
+    labels = examples.fields["label"]
+    classes = in_order({labels[row] for row in examples.keys})
+    if len(classes) < 2 * count:
+        raise InputError(
+            f"{examples.table.source} has {len(classes)} classes, and --tasks {count} needs two a "
+            f"task. Give at most --tasks {len(classes) // 2}."
+        )
+    random.Random(seed).shuffle(classes)
+    task_of = {label: f"task {i * count // len(classes) + 1}" for i, label in enumerate(classes)}
+    examples.tasks = [task_of.get(label, "") for label in labels]
+    return list(dict.fromkeys(task_of.values()))
+
+
+def _number_classes(examples: Examples, parts: list[Part]) -> None:
+    labels = examples.fields["label"]
+    own = [{labels[row] for rows in part.rows.values() for row in rows} for part in parts]
+    seen: list[str] = []
+    for part, classes in zip(parts, own, strict=True):
+        new = classes.difference(seen)
+        if new and new != classes:
+            examples.table.notes.append(
+                f"The task {part.name!r} has both new and earlier classes, so all tasks share one "
+                "list of classes from the start."
+            )
+            for each in parts:
+                each.labels = tuple(in_order(set().union(*own)))
+            return
+        if len(classes) == 1 and not seen:
+            raise InputError(
+                f"{examples.table.where(part.rows['train'][0])}: the first task, {part.name!r}, "
+                f"has the single class {min(classes)!r}. Add another, or reorder the tasks."
+            )
+        seen += in_order(new)
+        part.labels = tuple(seen)
+
+
+def _given(examples: Examples) -> dict[bytes, str]:
+    """Fix the inputs that the user held out. A copy in an earlier split is left out."""
+    table, held = examples.table, {}
+    for split in SPLITS[1:]:
+        held |= {key: split for row, key in examples.keys.items() if table.splits[row] == split}
+    for row, key in list(examples.keys.items()):
+        if key in held and held[key] != table.splits[row]:
+            table.leave_out(f"also in the {held[key]} split", table.where(row))
+            del examples.keys[row]
+    return held
+
+
+def _assign(examples: Examples, seed: int) -> dict[bytes, str]:
+    """Give each distinct input one split, which then holds in every class and task."""
+    split_of = _given(examples)
+    given = {(examples.tasks[r], split_of[k]) for r, k in examples.keys.items() if k in split_of}
+    strata: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for row in examples.keys:
+        label = examples.fields["label"][row] if examples.has_classes else ""
+        strata[examples.tasks[row], label].append(row)
+    salt = str(seed).encode()
+    # The smallest go first, as they have the fewest inputs to spare.
+    for (task, _), rows in sorted(strata.items(), key=lambda item: (len(item[1]), item[0])):
+        sizes = Counter(examples.keys[row] for row in rows)
+        have: Counter[str | None] = Counter()
+        for key, size in sizes.items():
+            have[split_of.get(key)] += size
+        free = [key for key in sizes if key not in split_of]
+        free.sort(key=lambda key: blake2b(salt + key, digest_size=8).digest())
+        wanted = [split for split in ("test", "validation") if (task, split) not in given]
+        pool = len(rows) - sum(have[split] for split in SPLITS[1:] if split not in wanted)
+        target = max(1, round(HELD_OUT * pool))
+        # An input with very many copies would swamp a held-out split, so it comes last.
+        free.sort(key=lambda key: sizes[key] <= target)
+        for index, split in enumerate(wanted):
+            spare = sum(not have[later] for later in ("train", *wanted[index + 1 :]))
+            while have[split] < target and len(free) > spare:
+                if have[split] and sizes[free[-1]] > target:
+                    break
+                key = free.pop()
+                split_of[key] = split
+                have[split] += sizes[key]
+        split_of |= dict.fromkeys(free, "train")
+        have["train"] += len(free)
+        if missing := [split for split in ("train", *wanted) if not have[split]]:
+            raise _too_small(examples, rows, len(sizes), missing[0], 1 + len(wanted))
+    return split_of
+
+
+def _too_small(
+    examples: Examples, rows: list[int], size: int, split: str, least: int
+) -> InputError:
+    what, hint = "the data", ""
+    if examples.has_classes:
+        label = examples.fields["label"][rows[0]]
+        what = f"the class {label!r}"
+        close = get_close_matches(label, set(examples.fields["label"]) - {label}, n=1, cutoff=0.75)
+        hint = f" Is it a slip for {close[0]!r}?" if close else ""
+    if len(set(examples.tasks)) > 1:
+        what += f" of {examples.tasks[rows[0]]!r}"
+    return InputError(
+        f"{examples.table.where(rows[0])}: {what} is too small to split. It has {size} different "
+        f"input(s), which leaves none for the {split} split.{hint} Give it at least {least} of its "
+        "own to train on, or remove it."
+    )
