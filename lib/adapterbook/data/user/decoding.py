@@ -4,6 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
+from adapterbook.data.user.options import within
 from adapterbook.data.user.table import Table
 from adapterbook.errors import InputError
 
@@ -24,6 +25,7 @@ _LEGACY = (
 def read_lines(path: Path, table: Table, encoding: str | None) -> list[str]:
     """Decode a file into lines that keep their ends. A code fence around it is blanked."""
     data = path.read_bytes()
+    within("lines", data.count(b"\n"), str(path))
     encoding = encoding or _unicode(data)
     if encoding is None:
         encoding = _legacy(data, path)

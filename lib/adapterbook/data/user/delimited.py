@@ -4,8 +4,10 @@ import csv
 import re
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import Literal
 
 from adapterbook.data.user import names
 from adapterbook.data.user.options import LIMITS, within
@@ -25,6 +27,10 @@ def read_delimited(lines: list[str], path: Path, table: Table, split: str | None
     else:
         separator = max("\t;,|", key=lambda separator: _evenness(lines, separator))
     quoted = separator != "\t" or _tabs_are_quoted(lines)
+    if len(lines) > LIMITS["rows"]:  # count before building anything
+        with suppress(csv.Error):  # named below, with its row
+            filled = filter(None, csv.reader(lines, delimiter=separator))
+            within("rows", sum(1 for _ in islice(filled, 1, LIMITS["rows"] + 2)), table.source)
     rows = _rows(lines, separator, quoted, path)
     sample = list(islice(rows, _SAMPLE))
     start, header = _header(sample, path)
@@ -53,7 +59,6 @@ def read_delimited(lines: list[str], path: Path, table: Table, split: str | None
             for column, cell in zip(columns, row + [""] * (width - len(row)), strict=False):
                 column.append(cell)
             numbers.append(number)
-            within("rows", len(numbers), table.source)
     if numbers and _is_total([column[-1] for column in columns], columns):
         table.leave_out("row of totals", f"{path}, row {numbers.pop()}")
         for column in columns:
@@ -63,7 +68,7 @@ def read_delimited(lines: list[str], path: Path, table: Table, split: str | None
 
 
 def _rows(lines: list[str], separator: str, quoted: bool, path: Path) -> Iterator[list[str]]:
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines, delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
     )

@@ -104,9 +104,13 @@ def infer(table: Table, options: Options) -> tuple[Kind, dict[str, str]]:
     free = [c for c in columns.values() if c.name not in taken and c.texts]
     free = [c for c in free if c.is_image or not c.is_id]
     if len(free) + bool(text) + bool(label) < 2:
+        found = ", ".join(
+            repr(c.name) + (" (empty)" if not c.texts else " (ids)" if c.is_id else "")
+            for c in columns.values()
+        )
         raise InputError(
-            f"{table.source} needs a column of inputs and one of labels or answers. Its columns "
-            f"are {', '.join(map(repr, columns))}; empty ones and ids are passed over. {_FLAGS}"
+            f"{table.source} needs a column of inputs and one of labels or answers. "
+            f"It has {found}. {_FLAGS}"
         )
 
     label = label or _target(free, table, options.task)
@@ -224,7 +228,9 @@ def _kind(text: Column, label: Column, table: Table, options: Options) -> Kind:
         if any(re.fullmatch(r"0\d+", value) for value in label.distinct):  # codes
             return "text_classification"
         if any(re.search(r"\d[.,]\d|^[.,]\d", value) for value in label.distinct):
-            return "regression"
+            # Under a heading such as "category", 1.1 and 1.2 are codes too.
+            is_code = is_class and label.repeats and "label" not in names.words(label.name)
+            return "text_classification" if is_code else "regression"
         if label.repeats and (len(label.distinct) <= _FEW or is_class):
             return "text_classification"
         if label.is_called(names.NUMBERS):

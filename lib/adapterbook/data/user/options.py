@@ -9,6 +9,7 @@ from adapterbook.errors import InputError, unknown
 LIMITS = {
     "bytes": 2_000_000_000,
     "rows": 5_000_000,
+    "lines": 30_000_000,
     "columns": 2_000,
     "characters in a cell": 1_000_000,
     "classes": 10_000,

@@ -91,10 +91,10 @@ def _number_classes(examples: Examples, parts: list[Part]) -> None:
             for each in parts:
                 each.labels = tuple(in_order(set().union(*own)))
             return
-        if len(classes) == 1 and not seen:
+        if len(new) == 1:
             raise InputError(
-                f"{examples.table.where(part.rows['train'][0])}: the first task, {part.name!r}, "
-                f"has the single class {min(classes)!r}. Add another, or reorder the tasks."
+                f"{examples.table.where(part.rows['train'][0])}: the task {part.name!r} "
+                f"has the single class {min(classes)!r}. Add another, or join it to a task."
             )
         seen += in_order(new)
         part.labels = tuple(seen)
@@ -102,7 +102,8 @@ def _number_classes(examples: Examples, parts: list[Part]) -> None:
 
 def _given(examples: Examples) -> dict[bytes, str]:
     """Fix the inputs that the user held out. A copy in an earlier split is left out."""
-    table, held = examples.table, {}
+    table = examples.table
+    held: dict[bytes, str] = {}
     for split in SPLITS[1:]:
         held |= {key: split for row, key in examples.keys.items() if table.splits[row] == split}
     for row, key in list(examples.keys.items()):

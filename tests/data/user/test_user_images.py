@@ -1,0 +1,122 @@
+"""Images, in folders and in tables."""
+
+import io
+
+import datasets
+import numpy as np
+import pytest
+from PIL import Image
+
+from adapterbook.data import prepared
+from adapterbook.data.user import LIMITS, inspect, load, open_image
+from adapterbook.errors import InputError
+
+
+def noise(seed):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (6, 8, 3), dtype=np.uint8))
+
+
+def saved(image, form="PNG", **options):
+    file = io.BytesIO()
+    image.save(file, form, **options)
+    return file.getvalue()
+
+
+@pytest.fixture
+def folder(write, tmp_path):
+    def folder(name="pets", start=0):
+        for i in range(start, start + 12):
+            write(
+                saved(noise(i)), f"{name}/{('cat', 'dog')[i % 2]}/{i}.{'PNG' if i < 3 else 'png'}"
+            )
+        return tmp_path / name
+
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("data", "colour"),
+    [
+        (saved(Image.new("L", (4, 4), 90)), (90, 90, 90)),
+        (saved(Image.new("1", (4, 4), 1)), (255, 255, 255)),
+        (saved(Image.new("I;16", (4, 4), 90 * 257)), (90, 90, 90)),
+        (saved(Image.new("F", (4, 4), 0.2), "TIFF"), (51, 51, 51)),
+        (saved(Image.new("RGB", (4, 4), (9, 80, 200)).quantize()), (9, 80, 200)),
+        (saved(Image.new("P", (4, 4), 0), transparency=0), (255, 255, 255)),
+        (saved(Image.new("RGBA", (4, 4), (0, 0, 0, 0))), (255, 255, 255)),
+        (saved(Image.new("LA", (4, 4), (0, 51))), (204, 204, 204)),
+        (saved(Image.new("CMYK", (4, 4), (0, 255, 255, 0)), "TIFF"), (255, 0, 0)),
+    ],
+    ids="grey bilevel 16-bit float palette clear-palette clear half-clear cmyk".split(),  # noqa: SIM905
+)
+def test_every_mode_becomes_rgb(data, colour):
+    image = open_image(data)
+    assert (image.mode, image.getpixel((1, 1))) == ("RGB", colour)
+
+
+def test_exif_rotation_is_applied_once():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    upright = open_image(saved(noise(0).rotate(90, expand=True), exif=exif))
+    assert np.array_equal(upright, noise(0))
+    assert np.array_equal(open_image(saved(upright)), noise(0))
+
+
+def test_large_images_are_reduced_or_refused(monkeypatch):
+    photo = saved(Image.new("RGB", (1600, 800)), "JPEG")
+    assert open_image(photo).size == (768, 384)
+    monkeypatch.setitem(LIMITS, "pixels", 1000)
+    with pytest.raises(InputError, match="limit of 1,000 pixels"):
+        open_image(photo)
+
+
+def test_a_folder_with_litter(folder, write, tmp_path):
+    path = folder("unpacked/pets")
+    for litter in (".DS_Store", "cat/.DS_Store", "cat/._0.png", "../__MACOSX/a/0.png", "dog/a.txt"):
+        write(b"litter", f"unpacked/pets/{litter}")
+    tasks, summary = load(path.parent)
+    assert (summary["task"], summary["labels"]) == ("image_classification", {"cat": 6, "dog": 6})
+    assert list(summary["left_out"]) == ["not an image"]
+    (task,) = prepared.load(prepared.save(tasks, tmp_path / "s"), tmp_path / "s", test=True)
+    classes = {noise(i).tobytes(): i % 2 for i in range(12)}
+    assert [classes[row["image"].tobytes()] for row in task.train] == list(task.train["label"])
+
+
+def test_split_folders_and_identical_pixels(folder, write):
+    path = folder("pets/Train").parent
+    folder("pets/test", start=20)
+    write(saved(noise(20), "BMP"), "pets/Train/cat/copy.bmp")
+    summary = inspect(path)
+    assert summary["splits"] == {"train": 10, "validation": 2, "test": 12}
+    assert summary["left_out"]["also in the test split"]["first"][0].endswith("copy.bmp")
+
+
+def test_a_class_may_be_called_train(folder):
+    path = folder()
+    (path / "cat").rename(path / "train")
+    assert inspect(path)["labels"] == {"dog": 6, "train": 6}
+
+
+@pytest.mark.parametrize("data", [b"", b"not an image", saved(noise(0))[:90]], ids=len)
+def test_a_corrupt_image_is_named(folder, write, data):
+    write(data, "pets/dog/bad.jpg")
+    with pytest.raises(InputError, match=r"bad\.jpg cannot be read"):
+        inspect(folder())
+
+
+def test_a_table_of_paths(folder, write):
+    files = sorted(folder().glob("*/*"))
+    rows = [{"filename": f"pets\\{f.parent.name}\\{f.name}", "pet": f.parent.name} for f in files]
+    assert inspect(write(rows))["columns"] == {"image": "filename", "label": "pet"}
+    rows[3]["filename"] = "gone.png"
+    with pytest.raises(InputError, match=r"row 5: .*gone\.png"):
+        inspect(write(rows))
+
+
+def test_parquet_images_and_class_names(tmp_path):
+    kinds = {"img": datasets.Image(), "pet": datasets.ClassLabel(names=["dog", "cat"])}
+    cells = {"img": [noise(i) for i in range(9)], "pet": [0, 0, 1] * 3}
+    rows = datasets.Dataset.from_dict(cells, features=datasets.Features(kinds))
+    rows.to_parquet(tmp_path / "pets.parquet")
+    summary = inspect(tmp_path / "pets.parquet")
+    assert (summary["task"], summary["labels"]) == ("image_classification", {"cat": 3, "dog": 6})
