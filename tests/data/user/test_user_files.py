@@ -97,6 +97,13 @@ def test_a_given_encoding_is_used(write):
     assert inspect(path, Options(encoding="cp850"))["head"] == RECORDS[:5]
 
 
+def test_a_familiar_word_in_the_data_is_not_a_header(write):
+    bare = "".join(f"{('review', 'question')[i % 2]},about {i} things\n" for i in range(20))
+    assert inspect(write(bare))["labels"] == {"question": 10, "review": 10}
+    words = "en,de\n" + "".join(f"{w},das {w}\n" for w in ("cat", "dog", "answer", "sun", "sea"))
+    assert inspect(write(words), Options(label_column="de"))["rows"] == 5
+
+
 def test_quoted_line_breaks_and_bare_quotes(write):
     path = write(CLEAN.replace("film, take 0", 'film\n\nsaid ""no""').replace("\n", "\r\n"))
     assert inspect(path)["head"][0]["text"] == 'the café film\n\nsaid "no"'

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import datasets
 import pytest
+from PIL import Image
 
 from adapterbook.data.user import inspect
 from adapterbook.errors import InputError
@@ -42,6 +43,17 @@ def test_a_config_whose_test_labels_are_hidden(hub):
     assert summary["splits"] == {"train": 16, "validation": 2, "test": 4}
     assert summary["left_out"]["no label"]["count"] == 3
     assert "'extra'" in summary["notes"][0]
+
+
+def test_images_that_stay_in_the_cache_as_files(hub, monkeypatch, tmp_path):
+    files = [str(tmp_path / f"{i}.png") for i in range(6)]
+    for shade, file in enumerate(files):
+        Image.new("L", (4, 4), shade).save(file)
+    rows = datasets.Dataset.from_dict({"image": files, "label": ["a", "b"] * 3})
+    parts = {"train": rows.cast_column("image", datasets.Image())}
+    monkeypatch.setattr(datasets, "load_dataset", lambda name, config: parts)
+    summary = inspect("owner/reviews")
+    assert (summary["task"], summary["labels"]) == ("image_classification", {"a": 3, "b": 3})
 
 
 def test_a_huge_data_set_is_refused_before_it_is_fetched(hub, monkeypatch):

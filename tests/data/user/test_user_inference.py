@@ -18,6 +18,7 @@ CELLS = {
     "count": lambda i: i,
     "code": lambda i: f"r-{i * 7 % 60}",
     "section": lambda i: f"1.{i % 3 + 1}",
+    "slip": lambda i: i % 2 if i else 0.1,
     "constant": lambda i: "Answer the question in a sentence",
 }
 
@@ -64,6 +65,8 @@ def test_inferred(write, columns, task, roles):
         ("text:prose mood:class size:third", "'mood'.*'size'", {"label_column": "SIZE"}, "text"),
         ("en:prose fr:other", "'en'.*'fr'", {"label_column": "fr"}, "generation"),
         ("top:prose rest:other label:bit", "'top'.*'rest'", {"text_column": "rest"}, "text"),
+        ("text:prose label:slip", "--task regression", {"task": "regression"}, "regression"),
+        ("text:prose label:bit Label:third", "'Label .2.'", {"label_column": "label"}, "text"),
         ("text:prose label:whole", "--task regression", {"task": "regression"}, "regression"),
     ],
 )

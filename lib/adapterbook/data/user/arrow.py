@@ -60,6 +60,10 @@ def read_hub(source: str, table: Table) -> None:
             k: v.names for k, v in part.features.items() if isinstance(v, datasets.ClassLabel)
         }
         _add(part.with_format("arrow")[:], classes, f"{source}, {title} row", table, split)
+        for column, kind in part.features.items():
+            if isinstance(kind, datasets.Image):  # loose images stay as files in the hub's cache
+                cells = table.columns.get(column, [])
+                cells[:] = [Path(cell) if isinstance(cell, str) else cell for cell in cells]
 
 
 def _add(

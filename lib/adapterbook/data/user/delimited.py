@@ -120,9 +120,9 @@ def _header(rows: list[list[str]], path: Path) -> tuple[int, list[str]]:
 
     def is_data(index: int) -> bool:
         row = rows[index]
-        below = [other for other in rows[index + 1 :] if other != row]
+        others = [other for other in rows if other != row]
         return row != [str(i) for i in range(width)] and any(
-            readings(cell) or sum(fold(cell) == fold(r[i]) for r in below if len(r) > i) > 1
+            readings(cell) or sum(fold(cell) == fold(r[i]) for r in others if len(r) > i) > 1
             for i, cell in enumerate(row)
             if cell
         )
@@ -130,7 +130,10 @@ def _header(rows: list[list[str]], path: Path) -> tuple[int, list[str]]:
     top = [i for i, row in enumerate(rows[:30]) if sum(map(bool, row)) > 1]
     known = {i: sum(names.plain(cell) in names.KNOWN for cell in rows[i]) for i in top}
     for index in sorted(top, key=lambda i: -min(known[i], 2)):
-        if known[index] > 1 or (known[index] and len(rows[index]) >= width and not is_data(index)):
+        # One familiar word may be a row's text or label, so its row must also open the table.
+        opens = index == top[0] or sum(map(bool, rows[index - 1])) < 2
+        likely = known[index] and opens and len(rows[index]) >= width and not is_data(index)
+        if known[index] > 1 or likely:
             return index + 1, rows[index]
     usual = Counter(sum(map(bool, row)) for row in rows if any(row)).most_common(1)[0][0]
     full = [i for i in top if sum(map(bool, rows[i])) >= usual - (not rows[i][0])]

@@ -225,18 +225,8 @@ def _kind(text: Column, label: Column, table: Table, options: Options) -> Kind:
         return "text_classification"
     is_class, is_answer = label.is_called(names.CLASSES), label.is_called(names.WRITINGS)
     if label.is_numeric and not is_answer:
-        if any(re.fullmatch(r"0\d+", value) for value in label.distinct):  # codes
-            return "text_classification"
-        if any(re.search(r"\d[.,]\d|^[.,]\d", value) for value in label.distinct):
-            # Under a heading such as "category", 1.1 and 1.2 are codes too.
-            is_code = is_class and label.repeats and "label" not in names.words(label.name)
-            return "text_classification" if is_code else "regression"
-        if label.repeats and (len(label.distinct) <= _FEW or is_class):
-            return "text_classification"
-        if label.is_called(names.NUMBERS):
-            return "regression"
-        if is_class and len(label.distinct) <= _FEW:
-            return "text_classification"
+        if kind := _kind_of_numbers(label):
+            return kind
     elif is_answer:
         is_choice = label.repeats and len(label.distinct) <= len(label.texts) / 10
         is_choice &= not label.is_numeric or len(label.distinct) <= 5
@@ -251,3 +241,21 @@ def _kind(text: Column, label: Column, table: Table, options: Options) -> Kind:
         f"values in {len(label.texts):,} rows. Say --task text_classification or --task {other}. "
         + _FLAGS
     )
+
+
+def _kind_of_numbers(label: Column) -> Kind | None:
+    """Whether numbers are classes or amounts; ``None`` where they could be either."""
+    is_class, few = label.is_called(names.CLASSES), len(label.distinct) <= _FEW
+    if any(re.fullmatch(r"0\d+", value) for value in label.distinct):  # codes, such as 007
+        return "text_classification"
+    if fractions := sum(bool(re.search(r"[.,]\d", value)) for value in label.texts):
+        if is_class and label.repeats and "label" not in names.words(label.name):
+            return "text_classification"  # under "category", 1.1 and 1.2 are codes too
+        # Among a few whole numbers, a rare fraction may be a slip.
+        doubtful = few and (fractions <= len(label.texts) / 20 or len(label.distinct) <= 2)
+        return None if doubtful and not label.is_called(names.NUMBERS) else "regression"
+    if label.repeats and (few or is_class):
+        return "text_classification"
+    if label.is_called(names.NUMBERS):
+        return "regression"
+    return "text_classification" if is_class and few else None

@@ -39,8 +39,8 @@ def words(name: str) -> list[str]:
 
 
 def plain(name: str) -> str:
-    """Spell a name as the lists above do."""
-    return "_".join(words(name))
+    """Spell a name as the lists above do, without the number that marks a repeated one."""
+    return "_".join(words(re.sub(r" \(\d+\)$", "", name)))
 
 
 def are_pair(first: str, second: str) -> bool:

@@ -163,6 +163,6 @@ def _too_small(
         what += f" of {examples.tasks[rows[0]]!r}"
     return InputError(
         f"{examples.table.where(rows[0])}: {what} is too small to split. It has {size} different "
-        f"input(s), which leaves none for the {split} split.{hint} Give it at least {least} of its "
-        "own to train on, or remove it."
+        f"input(s), which leaves none for the {split} split.{hint} Give it at least {least} that "
+        "appear nowhere else, or remove it."
     )
