@@ -1,1 +1,13 @@
-"""Specs, the training path, records and executors."""
+"""Specs, the training path, records and executors.
+
+Importing this package, and reading records through it, loads no torch.
+"""
+
+from adapterbook.runs.lab import Lab
+from adapterbook.runs.outcome import Outcome
+from adapterbook.runs.record import Record
+from adapterbook.runs.runner import RunsFailed
+from adapterbook.runs.spec import Data, Method, Spec, Training
+from adapterbook.runs.tuning import Tuning
+
+__all__ = ["Data", "Lab", "Method", "Outcome", "Record", "RunsFailed", "Spec", "Training", "Tuning"]

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+# Each notebook, and each folder of notebooks, is a chapter.
+CHAPTERS := $(sort $(basename $(notdir $(wildcard notebooks/*.ipynb))) \
+	$(notdir $(patsubst %/,%,$(dir $(wildcard notebooks/*/*.ipynb)))))
+REDRAWN := $(filter-out tour,$(CHAPTERS))
+
+.PHONY: book test lab
+
+## Train the tour, redraw the other chapters from their records, and build the HTML.
+book: $(VENV)/.installed
+	$(BIN)/adapterbook run tour --fresh
+	$(if $(REDRAWN),$(BIN)/adapterbook run $(REDRAWN))
+	$(BIN)/adapterbook build
+
+## Lint, types and tests. The tests run every notebook at smoke scale, under nbval.
+test: $(VENV)/.installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/pytest -n 2 --dist worksteal
+
+## Open the notebooks in JupyterLab.
+lab: $(VENV)/.installed
+	$(BIN)/jupyter lab notebooks
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
+		"adapterbook needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[book,dev]"
+	touch $@

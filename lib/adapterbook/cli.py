@@ -1,0 +1,190 @@
+"""The command line. Each command imports what it needs, so that ``--help`` is instant."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from adapterbook import __version__
+from adapterbook.errors import InputError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+ResultsDir = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="Your records, weights and notebooks. [default: _runs]"),
+]
+Workers = Annotated[
+    int | None,
+    typer.Option(
+        min=0,
+        metavar="N",
+        help="Runs at a time; 0 trains without workers. [default: one a GPU, or one a core]",
+    ),
+]
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Run, build and check an executable book on five fine-tuning methods."""
+
+
+@app.command()
+def run(
+    chapters: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[CHAPTER]...", help="Such as tour. With none, all are run."),
+    ] = None,
+    scale: Annotated[str | None, typer.Option(metavar="S", help="smoke, cpu or paper.")] = None,
+    parameter: Annotated[
+        list[str] | None,
+        typer.Option("-p", "--parameter", metavar="NAME VALUE", help="Set a notebook parameter."),
+    ] = None,
+    fresh: Annotated[bool, typer.Option("--fresh", help="Retrain runs on record.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="List the missing runs and their estimated cost.")
+    ] = False,
+    workers: Workers = None,
+    processes: Annotated[
+        int, typer.Option(min=1, metavar="N", help="Processes (GPUs) that share each run.")
+    ] = 1,
+    slurm: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE",
+            help="Train on Slurm, with a setting such as time=60 (minutes) or partition=gpu. "
+            "Repeat it for each setting.",
+        ),
+    ] = None,
+    results_dir: ResultsDir = None,
+    publish: Annotated[
+        bool, typer.Option("--publish", help="Write the notebooks and their records into the book.")
+    ] = False,
+) -> None:
+    """Execute chapters, training the runs that are not on record."""
+    from adapterbook.runs.chapters import run_chapters
+    from adapterbook.runs.parameters import interpret
+    from adapterbook.runs.session import Session
+
+    if publish and dry_run:
+        raise InputError("A dry run has nothing to publish. Leave out --publish or --dry-run.")
+    parameters = {k: interpret(k, v) for k, v in _pairs(parameter, "-p NAME VALUE").items()}
+    flags = {"scale": scale, "fresh": fresh, "results_dir": results_dir and str(results_dir)}
+    parameters |= {name: value for name, value in flags.items() if value}
+    settings = {k: interpret(k, v) for k, v in _pairs(slurm, "--slurm NAME=VALUE").items()}
+    session = Session(workers=workers, processes=processes, slurm=settings or None, dry_run=dry_run)
+    run_chapters(chapters or [], parameters, session, publish, say=typer.echo)
+
+
+@app.command()
+def build(results_dir: ResultsDir = None) -> None:
+    """Build the HTML in _build/html, with your executed notebooks where there are any."""
+    from adapterbook import book
+
+    print(book.build(results_dir))
+
+
+@app.command()
+def claims(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+    results_dir: ResultsDir = None,
+) -> None:
+    """List each claim, with the verdict that its notebook computed."""
+    from adapterbook.report.claims import as_text, collect
+
+    rows = collect(results_dir)
+    print(json.dumps(rows, indent=2) if as_json else as_text(rows))
+
+
+@app.command()
+def verify(
+    sample: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to retrain.")] = 2,
+    tolerance: Annotated[
+        float,
+        typer.Option(min=0, metavar="POINTS", help="How far a score may differ from its record."),
+    ] = 1.0,
+    workers: Workers = None,
+    results_dir: ResultsDir = None,
+) -> None:
+    """Retrain stored runs, picked at random, and compare. Exits with 1 if any differs."""
+    from adapterbook.runs.runner import describe
+    from adapterbook.runs.session import Session
+    from adapterbook.runs.store import Store
+    from adapterbook.runs.verify import verify
+
+    checks = verify(Store.open(results_dir), sample, tolerance, Session(workers=workers))
+    for check in checks:
+        print(f"{'DIFFERS' if check.differences else 'matches'}  {describe(check.record.spec)}")
+        if check.differences:
+            print(*(f"  {line}" for line in (*check.differences, check.path)), sep="\n")
+    if any(check.differences for check in checks):
+        raise typer.Exit(1)
+
+
+@app.command()
+def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
+    """Copy the book into a folder, to run it with no checkout. No file is overwritten."""
+    from adapterbook import book
+
+    written, kept = book.init(folder)
+    left = f", and left {len(kept)} that were there already" if kept else ""
+    print(f"Copied {len(written)} files to {folder}{left}.")
+    print("In that folder, run `adapterbook run tour` and then `adapterbook build`.")
+
+
+def _pairs(items: Sequence[str] | None, usage: str) -> dict[str, str]:
+    pairs = {}
+    for item in items or ():
+        name, equals, value = item.partition("=")
+        if not equals:
+            raise InputError(f"{item!r} has no value. Write {usage}.")
+        pairs[name] = value
+    return pairs
+
+
+def _join_parameters(words: Sequence[str]) -> list[str]:
+    """Turn papermill's ``-p NAME VALUE`` into ``-p NAME=VALUE``, which Typer can repeat."""
+    joined: list[str] = []
+    for word in words:
+        after_name = joined[-2:-1] in (["-p"], ["--parameter"]) and "=" not in joined[-1]
+        if after_name and word != "-p" and not word.startswith("--"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
+
+
+def main(words: Sequence[str] | None = None) -> None:
+    """Run a command. Bad input exits with 2, and a failed run or build with 1."""
+    try:
+        app(_join_parameters(sys.argv[1:] if words is None else words), prog_name="adapterbook")
+    except InputError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except (RuntimeError, OSError) as error:
+        from adapterbook.book import BuildFailed
+        from adapterbook.runs import RunsFailed
+
+        if not isinstance(error, RunsFailed | BuildFailed | OSError):
+            raise
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(1)

@@ -1,0 +1,138 @@
+"""Paired differences, their intervals, and the verdicts that follow."""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from statistics import fmean, stdev
+from typing import Literal
+
+from adapterbook.errors import InputError, unknown
+from adapterbook.report.tables import check_protocol
+from adapterbook.runs import Record
+
+Verdict = Literal["supported", "contradicted", "inconclusive", "descriptive"]
+Expect = Literal[">", "<", "within"] | None
+LEVEL, POWER = 0.95, 0.8
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """The mean of one value for each seed. A NaN stands for a seed in which a run diverged."""
+
+    values: Sequence[float]
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "values", tuple(map(float, self.values)))
+        if not self.values:
+            raise InputError("An estimate needs at least one value.")
+
+    @property
+    def seeds(self) -> int:
+        """How many values there are."""
+        return len(self.values)
+
+    @property
+    def diverged(self) -> int:
+        """How many seeds have no value. They are never dropped: with any, there is no effect."""
+        return sum(not math.isfinite(value) for value in self.values)
+
+    @property
+    def effect(self) -> float | None:
+        """The mean."""
+        return None if self.diverged else fmean(self.values)
+
+    @property
+    def interval(self) -> tuple[float, float] | None:
+        """Student's 95% interval for the mean. One seed gives none."""
+        if self.effect is None or self.seeds < 2:
+            return None
+        half = self._critical() * self._standard_error()
+        return self.effect - half, self.effect + half
+
+    @property
+    def detectable(self) -> float | None:
+        """The smallest true effect that this many seeds, at this spread, detect with 80% power."""
+        from scipy import optimize, stats
+
+        if self.interval is None:
+            return None
+        critical = self._critical()
+        shift = optimize.brentq(
+            lambda shift: stats.nct.sf(critical, self.seeds - 1, shift) - POWER, 0, 2 * critical + 2
+        )
+        return float(shift) * self._standard_error()
+
+    def __str__(self) -> str:
+        if self.effect is None:
+            return f"no estimate ({self.diverged} of {self.seeds} seeds diverged)"
+        if self.interval is None:
+            return f"{self.format(self.effect)} (one seed, so no interval)"
+        effect, low, high = map(self.format, (self.effect, *self.interval))
+        return f"{effect} (95% interval {low} to {high}, {self.seeds} seeds)"
+
+    def format(self, value: float) -> str:
+        """Print a signed value, with enough decimals for the size of this estimate."""
+        size = max(map(abs, self.interval or (value,))) or 1
+        return f"{value:+.{min(max(1, 1 - math.floor(math.log10(size))), 8)}f}"
+
+    def _critical(self) -> float:
+        from scipy import stats
+
+        return float(stats.t.ppf((1 + LEVEL) / 2, self.seeds - 1))
+
+    def _standard_error(self) -> float:
+        return stdev(self.values) / math.sqrt(self.seeds)
+
+
+def paired(
+    first: Iterable[Record],
+    second: Iterable[Record],
+    value: Callable[[Record], float] | None = None,
+    vary: Collection[str] = (),
+) -> Estimate:
+    """Estimate ``first`` minus ``second``, pairing runs by seed.
+
+    Args:
+        first: One run for each seed.
+        second: One run for each of the same seeds.
+        value: What to measure in a finished run. By default, its score.
+        vary: Parts of the protocol that differ on purpose.
+    """
+    first, second = (sorted(side, key=lambda record: record.spec.seed) for side in (first, second))
+    check_protocol([*first, *second], vary)
+    seeds, others = ([record.spec.seed for record in side] for side in (first, second))
+    if seeds != others or len(set(seeds)) < len(seeds):
+        raise InputError(
+            f"Pairing needs one run a seed on both sides, but the seeds are {seeds} and {others}."
+        )
+
+    def measure(record: Record) -> float:
+        if record.outcome.status == "diverged":
+            return math.nan
+        return value(record) if value else record.score
+
+    return Estimate([measure(a) - measure(b) for a, b in zip(first, second, strict=True)])
+
+
+def verdict(estimate: Estimate, expect: Expect, bound: float = 0.0) -> Verdict:
+    """Judge a claim by where the 95% interval lies.
+
+    Args:
+        estimate: The measured effect.
+        expect: ``">"`` or ``"<"`` for an effect above or below ``bound``; ``"within"`` for one no
+            further than ``bound`` from zero; ``None`` for a claim with no direction.
+        bound: The threshold, or the margin.
+    """
+    if expect is None:
+        return "descriptive"
+    regions = {">": (bound, math.inf), "<": (-math.inf, bound), "within": (-bound, bound)}
+    if expect not in regions:
+        raise unknown("expectation", expect, regions)
+    if expect == "within" and bound <= 0:
+        raise InputError("A test of 'within' needs a margin. Pass a bound above zero.")
+    if estimate.interval is None:
+        return "inconclusive"
+    (low, high), (start, end) = estimate.interval, regions[expect]
+    if start < low and high < end:
+        return "supported"
+    return "contradicted" if high < start or low > end else "inconclusive"

@@ -1,0 +1,48 @@
+"""The look of the book's figures: one colour and one name for each method."""
+
+#: Method: its printed name and its colour. The five are from Okabe and Ito's colour-blind set.
+METHODS = {
+    "frozen": ("Frozen", "#8c8c8c"),
+    "class_means": ("Class means", "#555555"),
+    "full": ("Full fine-tuning", "#222222"),
+    "lora": ("LoRA", "#0072b2"),
+    "dora": ("DoRA", "#332288"),
+    "hira": ("HiRA", "#882255"),
+    "pissa": ("PiSSA", "#8c8c22"),
+    "coto": ("CoTo", "#d55e00"),
+    "lift": ("LIFT", "#009e73"),
+    "adamss": ("AdaMSS", "#cc79a7"),
+    "sd_lora": ("SD-LoRA", "#e69f00"),
+    "pfd": ("PFD", "#56b4e9"),
+}
+_OTHER = "#7a5c45"
+
+
+def colour(label: str, method: str = "") -> str:
+    """Return the colour of a label that names a method, or else that of ``method``."""
+    for key, (printed, shade) in METHODS.items():
+        if label.lower() in (key, printed.lower()):
+            return shade
+    return colour(method) if method else _OTHER
+
+
+def title(label: str) -> str:
+    """Return a method's printed name. Any other label is left as it is."""
+    return METHODS[label][0] if label in METHODS else label
+
+
+def use_style() -> None:
+    """Style all later figures. They have a white ground, to be legible in a dark theme too."""
+    import matplotlib as mpl
+
+    five = ("lora", "coto", "lift", "adamss", "sd_lora", "pfd")
+    mpl.rc("figure", figsize=(6.8, 3.4), dpi=110, facecolor="white")
+    mpl.rc("figure.constrained_layout", use=True)
+    mpl.rc("savefig", facecolor="white", transparent=False)
+    mpl.rc("font", size=10)
+    mpl.rc("axes", facecolor="white", edgecolor="#555555", grid=True, axisbelow=True)
+    mpl.rc("axes", titlesize=11, titlelocation="left")
+    mpl.rc("axes", prop_cycle=mpl.cycler(color=[colour(method) for method in five]))
+    mpl.rc("axes.spines", top=False, right=False)
+    mpl.rc("grid", color="#e6e6e6", linewidth=0.8)
+    mpl.rc("legend", frameon=False, fontsize=9)

@@ -1,0 +1,212 @@
+"""What a notebook uses to ask for runs."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, overload
+
+from adapterbook.errors import InputError, unknown
+from adapterbook.runs.files import validated
+from adapterbook.runs.machine import gpus
+from adapterbook.runs.parameters import Overrides, check_injected, interpret
+from adapterbook.runs.places import book_root
+from adapterbook.runs.progress import in_kernel
+from adapterbook.runs.record import Record
+from adapterbook.runs.runner import Runner
+from adapterbook.runs.settings import Arm, load_settings, merged, settings_file
+from adapterbook.runs.spec import Spec
+from adapterbook.runs.store import Store
+from adapterbook.runs.tuning import Tuning, tune
+
+
+class Lab:
+    """A chapter at one scale: its settings, with the notebook's parameters applied.
+
+    A parameter that is ``None`` overrides nothing.
+
+    Args:
+        chapter: Names ``notebooks/CHAPTER.yml`` or ``notebooks/CHAPTER/settings.yml``.
+        scale: ``smoke``, ``cpu`` (the default) or ``paper``.
+        seeds: How many seeds a final comparison has.
+        model: A model's name on the hub, or its folder.
+        dataset: A data set's name.
+        steps: Optimiser steps for each task. Methods set to take no steps still take none.
+        device: ``cpu``, ``cuda`` or ``mps``. Left out, it is the CPU while the notebook asks for
+            just what the book shows, so that the book rebuilds from its records on any machine.
+            With ``fresh``, the ``paper`` scale or any other override, it is a CUDA device if
+            there is one. A run's key holds its device, so a GPU run never gets a CPU record.
+        fresh: Retrain each run once, even if it is on record.
+        results_dir: Where records and weights go, in place of ``_runs``.
+        **extra: Overrides of the settings' ``extra`` values.
+
+    Attributes:
+        scale: The scale's name.
+        settings: The settings, with overrides applied.
+        extra: The values particular to the chapter.
+        device: The kind of device that runs use.
+    """
+
+    def __init__(
+        self,
+        chapter: str,
+        *,
+        scale: str | None = None,
+        seeds: int | None = None,
+        model: str | None = None,
+        dataset: str | None = None,
+        steps: int | None = None,
+        device: str | None = None,
+        fresh: bool | None = None,
+        results_dir: str | Path | None = None,
+        **extra: Any,
+    ) -> None:
+        check_injected()
+        names = Overrides.model_fields
+        values = (seeds, model, dataset, steps, device, fresh, results_dir)
+        read = {name: interpret(name, value) for name, value in zip(names, values, strict=True)}
+        given = self._given = validated(Overrides, read, "Bad parameter")
+        self.chapter, self.scale = chapter, interpret("scale", scale) or "cpu"
+        stored = load_settings(settings_file(book_root(), chapter), self.scale)
+
+        self.extra: dict[str, Any] = dict(stored.extra)
+        for name, value in extra.items():
+            if name not in self.extra:
+                raise unknown("parameter", name, ["scale", *names, *self.extra])
+            self.extra[name] = _override(name, stored.extra[name], value)
+        training = stored.training
+        self.settings = stored.but(
+            seeds=given.seeds or stored.seeds,
+            model=given.model or stored.model,
+            data=stored.data.but(name=given.dataset or stored.data.name),
+            training=training if given.steps is None else training.but(steps=given.steps),
+            extra=self.extra,
+        )
+        self._runner = Runner(Store.open(given.results_dir), fresh=bool(given.fresh))
+        as_printed = self.scale == "cpu" and self.settings == stored and not given.fresh
+        self.device = self._choose_device(given.device, as_printed)
+        self._announce()
+
+    def spec(self, label: str, **changes: Any) -> Spec:
+        """Build the spec of an entry in the settings' ``methods``, or of a registered method.
+
+        Args:
+            label: The entry or method.
+            **changes: Fields of :class:`Spec`, and ``options`` for the method's. A dict is merged
+                into what the settings give: ``lab.spec("lora", training={"lr": 1e-3})``.
+        """
+        settings, given = self.settings, self._given
+        arm = settings.methods.get(label, Arm())
+        fields = {
+            "model": settings.model,
+            "data": {**dict(settings.data), **arm.data},
+            "method": {
+                "name": arm.name or label,
+                "options": merged(arm.options, changes.pop("options", {})),
+            },
+            "training": {**dict(settings.training), **arm.training},
+            "device": self.device,
+            "precision": settings.precision,
+            "probes": arm.probes,
+        }
+        spec = validated(Spec, merged(fields, changes), f"The spec of {label}")
+        if given.steps is not None and spec.training.steps:
+            spec = spec.but(training=spec.training.but(steps=given.steps))
+        return spec.but(data=spec.data.but(name=given.dataset)) if given.dataset else spec
+
+    def specs(self, *labels: str, **changes: Any) -> dict[str, Spec]:
+        """Build the specs of several entries, by default all of them, under their labels."""
+        return {label: self.spec(label, **changes) for label in labels or self.settings.methods}
+
+    def run(self, specs: Iterable[Spec]) -> list[Record]:
+        """Return each spec's record, training only those that have none."""
+        return self._run(specs, "training")
+
+    @overload
+    def tune(self, specs: Spec, rates: Sequence[float] | None = None) -> Tuning: ...
+    @overload
+    def tune(
+        self, specs: Mapping[str, Spec], rates: Sequence[float] | None = None
+    ) -> dict[str, Tuning]: ...
+    def tune(
+        self, specs: Spec | Mapping[str, Spec], rates: Sequence[float] | None = None
+    ) -> Tuning | dict[str, Tuning]:
+        """Choose learning rates on validation data, with equal trials for each method.
+
+        Args:
+            specs: One spec, or several by label. Several share the workers.
+            rates: The grid. By default, each label's ``rates`` in the settings, or the scale's.
+        """
+        if isinstance(specs, Spec):
+            return self.tune({specs.method.name: specs}, rates)[specs.method.name]
+        settings = self.settings
+        grids = {
+            label: [float(rate) for rate in rates]
+            if rates is not None
+            else settings.methods.get(label, Arm()).rates or settings.rates
+            for label in specs
+        }
+        widen = 0 if self._runner.session.dry_run else settings.widen
+        return tune(lambda batch: self._run(batch, "tuning"), specs, grids, widen)
+
+    def final(
+        self, specs: Mapping[str, Spec | Tuning], seeds: int | None = None
+    ) -> dict[str, list[Record]]:
+        """Run each spec with the same seeds, and score it on test data.
+
+        Args:
+            specs: Specs by label, or what :meth:`tune` returned.
+            seeds: Fewer seeds than the settings give, for the lesser arms of a table.
+        """
+        count = min(seeds or self.settings.seeds, self.settings.seeds)
+        chosen = [spec.spec if isinstance(spec, Tuning) else spec for spec in specs.values()]
+        batch = [spec.but(seed=seed, split="test") for spec in chosen for seed in range(count)]
+        records = iter(self._run(batch, "final runs"))
+        return {label: [next(records) for _ in range(count)] for label in specs}
+
+    def adapter(self, record: Record) -> Path:
+        """Return the folder of a run's trained adapter, if it was trained on this machine."""
+        folder = self._runner.store.workdir(record.spec) / "adapter"
+        if not folder.is_dir():
+            raise InputError(
+                f"The weights of run {record.spec.key} are not here: the book keeps only records. "
+                "Set fresh = True to train it."
+            )
+        return folder
+
+    def _run(self, specs: Iterable[Spec], stage: str) -> list[Record]:
+        return self._runner.run(specs, f"{self.chapter}, {stage}")
+
+    def _choose_device(self, named: str | None, as_printed: bool) -> str:
+        if named not in (None, "auto"):
+            return str(named)
+        if as_printed or self.scale == "smoke":
+            return "cpu"
+        if slurm := self._runner.session.slurm:  # the login node says nothing about the others
+            asks = {"gres", "gpus_per_node", "gpus_per_task"} & set(slurm)
+            return "cuda" if asks or self.scale == "paper" else "cpu"
+        return "cuda" if gpus() else "cpu"
+
+    def _announce(self) -> None:
+        """Tell the reader the set-up, and mark the notebook with its scale."""
+        if in_kernel():
+            from IPython.display import display
+
+            settings = self.settings
+            model = Path(settings.model).name if os.path.isabs(settings.model) else settings.model
+            line = (
+                f"Scale: {self.scale}. Model: {model}. Data: {settings.data.name}. "
+                f"Seeds: {settings.seeds}. Device: {self.device}."
+            )
+            display({"text/plain": line}, raw=True, metadata={"adapterbook": {"scale": self.scale}})
+
+
+def _override(name: str, default: Any, value: Any) -> Any:
+    """Return a chapter's own parameter, which must be of its default's type."""
+    value = interpret(name, value, text=isinstance(default, str))
+    if value is None:
+        return default
+    if type(default) is float and type(value) is int:
+        return float(value)
+    if default is not None and type(value) is not type(default):
+        raise InputError(f"The parameter {name} takes a value like {default!r}, not {value!r}.")
+    return value

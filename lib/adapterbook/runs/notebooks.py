@@ -1,0 +1,168 @@
+"""Executing the book's notebooks, through papermill."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import papermill
+from nbclient.exceptions import DeadKernelError
+from nbformat import NotebookNode
+
+from adapterbook.errors import InputError, unknown
+from adapterbook.runs import stored
+from adapterbook.runs.files import validated, write_whole
+from adapterbook.runs.parameters import Overrides, interpret
+from adapterbook.runs.places import PACKAGED
+from adapterbook.runs.runner import RunsFailed
+from adapterbook.runs.session import VARIABLE, Request, Session
+from adapterbook.runs.settings import SCALES
+from adapterbook.runs.store import Store
+
+#: Parameters that change where and whether runs are trained, and not what a chapter asks for.
+BOOKKEEPING = ("fresh", "results_dir")
+# The kernel's own stderr stays the terminal, where progress is shown.
+_KERNEL = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=ERROR"]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """A notebook that has been run, and the runs that it asked for."""
+
+    notebook: NotebookNode
+    requests: list[Request]
+    error: Exception | None = None
+
+
+def check_parameters(root: Path, paths: Sequence[Path], parameters: Mapping[str, Any]) -> None:
+    """Refuse a parameter that none of the notebooks has, or a bad value for a common one."""
+    known = {name for path in paths for name in stored.parameter_names(stored.read(root / path))}
+    for name in parameters:
+        if name not in known and name not in ("scale", *BOOKKEEPING):
+            raise unknown("parameter", name, known)
+    if (scale := parameters.get("scale") or "cpu") not in SCALES:
+        raise unknown("scale", scale, SCALES)
+    common = {k: interpret(k, v) for k, v in parameters.items() if k in Overrides.model_fields}
+    validated(Overrides, common, "Bad parameter")
+
+
+def check_publishable(root: Path, parameters: Mapping[str, Any]) -> None:
+    """Refuse to publish what a reader's rebuild, with no parameters, would not find."""
+    if root == PACKAGED:
+        raise InputError("There is no book here to publish to. Run `adapterbook init DIR` first.")
+    if (scale := parameters.get("scale") or "cpu") != "cpu":
+        raise InputError(f"The book is published at cpu scale, so --publish refuses {scale}.")
+    if changed := sorted(set(parameters) - {"scale", *BOOKKEEPING}):
+        raise InputError(
+            f"--publish takes the chapter's own settings, but -p changes {', '.join(changed)}. "
+            "Make the change in the chapter's settings file."
+        )
+
+
+def execute(root: Path, path: Path, parameters: Mapping[str, Any], session: Session) -> Execution:
+    """Run a notebook with those of the parameters that it has, and return it cleaned."""
+    notebook = stored.read(root / path)
+    stored.drop_injected(notebook)
+    known = stored.parameter_names(notebook)
+    chosen = {name: value for name, value in parameters.items() if name in known}
+    for name in ("scale", *BOOKKEEPING):
+        if "scale" in known and name in parameters and name not in known:
+            raise InputError(f"The parameters cell of {path} has no {name}. Add it there.")
+
+    error: Exception | None = None
+    with TemporaryDirectory() as scratch:
+        source, ledger = Path(scratch, "source.ipynb"), Path(scratch, "ledger.jsonl")
+        stored.write(notebook, source)
+        ledger.touch()
+        variables = {
+            VARIABLE: session.but(ledger=ledger).model_dump_json(),
+            "ADAPTERBOOK_ROOT": str(root),
+            "TQDM_DISABLE": "1",
+        }
+        logging.getLogger("papermill").setLevel(logging.CRITICAL)  # its warnings are errors here
+        try:
+            with _environment(variables):
+                notebook = papermill.execute_notebook(
+                    source,
+                    None,
+                    chosen,
+                    kernel_name="python3",
+                    language="python",
+                    progress_bar=False,
+                    stderr_file=sys.stderr,
+                    extra_arguments=list(_KERNEL),
+                    start_timeout=300,
+                    iopub_timeout=60,
+                )
+        except papermill.PapermillExecutionError as failure:
+            error = _translate(failure)
+        except DeadKernelError:
+            error = RunsFailed("The notebook's kernel died; it may have run out of memory.")
+        requests = [Request.model_validate_json(line) for line in ledger.read_bytes().splitlines()]
+
+    # Keep only the parameters that a reader of the page needs to know.
+    hidden = [*BOOKKEEPING, *(["scale"] if chosen.get("scale") == "cpu" else [])]
+    for cell in stored.tagged(notebook, stored.INJECTED):
+        cell.source = re.sub(rf"^({'|'.join(hidden)}) = .*\n?", "", cell.source, flags=re.M).strip()
+    if not set(chosen) - set(hidden):
+        stored.drop_injected(notebook)
+    stored.clean(notebook)
+    return Execution(notebook, requests, error)
+
+
+def keep(execution: Execution, path: Path, store: Store, smoke: bool) -> Path:
+    """Write an executed notebook to the user's folder. Smoke runs are kept apart from the rest."""
+    smoke = smoke or "smoke" in stored.marks(execution.notebook, "scale")
+    target = store.folder / "smoke" / path if smoke else store.folder / path
+    stored.write(execution.notebook, target)
+    return target
+
+
+def publish(execution: Execution, root: Path, path: Path, store: Store) -> Path:
+    """Copy an executed notebook, and the records that it used, into the book."""
+    stored.drop_injected(execution.notebook)
+    stored.clean(execution.notebook)
+    if found := stored.blemishes(execution.notebook):
+        raise InputError(f"Not published, because its output holds {', '.join(found)}.")
+    if stored.fingerprint(stored.read(root / path)) != stored.fingerprint(execution.notebook):
+        raise InputError("Not published, because it was edited while it ran. Run it again.")
+    for request in execution.requests:
+        if os.path.isabs(request.spec.model):
+            raise InputError(f"Not published: {request.spec.model} is a path of this machine.")
+    for key in {request.spec.key for request in execution.requests}:
+        record = store.locate(key)
+        assert record
+        write_whole(root / "book" / "results" / record.name, record.read_text(encoding="utf-8"))
+    stored.write(execution.notebook, root / path)
+    return root / path
+
+
+def _translate(failure: papermill.PapermillExecutionError) -> Exception:
+    if failure.ename == "KeyboardInterrupt":
+        raise KeyboardInterrupt
+    if failure.ename == "InputError":
+        return InputError(failure.evalue)
+    if failure.ename == "RunsFailed":
+        return RunsFailed(failure.evalue)
+    return RunsFailed(re.sub(r"\x1b\[[0-9;]*m", "", str(failure)).strip("\n-"))
+
+
+@contextmanager
+def _environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Set variables for a while. Papermill has no way to pass any to its kernel."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value

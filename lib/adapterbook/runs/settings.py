@@ -1,0 +1,86 @@
+"""A chapter's settings: one YAML file for all three scales."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
+
+from adapterbook.errors import InputError, unknown
+from adapterbook.runs.files import check_format, parse_yaml, validated
+from adapterbook.runs.spec import Data, Frozen, Training
+
+FORMAT = 1
+SCALES = ("smoke", "cpu", "paper")
+
+
+class Arm(Frozen):
+    """One entry of ``methods``: a method, and how its runs differ from the scale's."""
+
+    #: The registered method. Left out, it is the entry's label.
+    name: str | None = None
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    data: dict[str, JsonValue] = Field(default_factory=dict)
+    training: dict[str, JsonValue] = Field(default_factory=dict)
+    rates: tuple[PositiveFloat, ...] | None = None
+    probes: tuple[str, ...] = ()
+
+
+class Settings(Frozen):
+    """A chapter at one scale."""
+
+    model: str
+    data: Data
+    training: Training
+    precision: Literal["fp32", "bf16"] = "fp32"
+    #: How many seeds a final comparison has.
+    seeds: PositiveInt = 3
+    #: The grid of learning rates, and how many trials each method may add to it.
+    rates: tuple[PositiveFloat, ...] = ()
+    widen: NonNegativeInt = 2
+    methods: dict[str, Arm] = Field(default_factory=dict)
+    #: Values particular to the chapter, which parameters of the same names override.
+    extra: dict[str, JsonValue] = Field(default_factory=dict)
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """Lay ``changes`` over ``base``: mappings are merged, and anything else is replaced."""
+    result = dict(base)
+    for name, value in changes.items():
+        both = isinstance(value, Mapping) and isinstance(result.get(name), Mapping)
+        result[name] = merged(result[name], value) if both else value
+    return result
+
+
+def settings_file(root: Path, chapter: str) -> Path:
+    """Find ``notebooks/CHAPTER.yml`` or ``notebooks/CHAPTER/settings.yml``."""
+    files = {path.stem: path for path in root.glob("notebooks/*.yml")}
+    files |= {path.parent.name: path for path in root.glob("notebooks/*/settings.yml")}
+    if chapter not in files:
+        raise unknown("chapter", chapter, files)
+    return files[chapter]
+
+
+def load_settings(path: Path, scale: str) -> Settings:
+    """Read one scale. All are validated, so that a smoke test finds a slip in any of them."""
+    if scale not in SCALES:
+        raise unknown("scale", scale, SCALES)
+    sections = parse_yaml(path.read_text(encoding="utf-8-sig"), path)
+    if not isinstance(sections, dict):
+        raise InputError(f"{path} must hold the sections {', '.join(SCALES)}.")
+    check_format(sections.pop("format", FORMAT), FORMAT, path)
+    for name, section in sections.items():
+        if name not in ("common", *SCALES):
+            raise InputError(f"{path}: {unknown('section', name, ('common', *SCALES))}")
+        if not isinstance(section, dict | None):
+            raise InputError(f"{path}: the section {name} must hold names and values.")
+    if absent := [name for name in SCALES if name not in sections]:
+        raise InputError(f"{path} has no section for {' or '.join(absent)}. Add it.")
+    common, scales = sections.get("common") or {}, {}
+    for name in SCALES:
+        source = f"{path}, {name} scale"
+        settings = scales[name] = validated(Settings, merged(common, sections[name] or {}), source)
+        for label, arm in settings.methods.items():
+            validated(Data, {**dict(settings.data), **arm.data}, f"{source}, {label}")
+            validated(Training, {**dict(settings.training), **arm.training}, f"{source}, {label}")
+    return scales[scale]

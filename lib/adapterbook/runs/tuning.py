@@ -1,0 +1,101 @@
+"""Choosing learning rates on validation data, with equal trials for every method."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from adapterbook.errors import InputError
+from adapterbook.runs.record import Record
+from adapterbook.runs.spec import Spec
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """The trials of one method, in order of rate."""
+
+    trials: tuple[Record, ...]
+
+    @property
+    def best(self) -> Record:
+        """The trial with the best validation score. Ties go to the middle of the grid."""
+        middle = (len(self.trials) - 1) / 2
+        scored = [i for i, trial in enumerate(self.trials) if not math.isnan(trial.score)]
+        index = max(scored, key=lambda i: (self.trials[i].score, -abs(i - middle)), default=0)
+        return self.trials[index]
+
+    @property
+    def spec(self) -> Spec:
+        """The spec at the best rate."""
+        return self.best.spec
+
+    @property
+    def rate(self) -> float:
+        """The best rate."""
+        return self.spec.training.lr
+
+    @property
+    def at_edge(self) -> bool:
+        """Whether the best rate is the lowest or the highest of several."""
+        return len(self.trials) > 1 and any(self.best is self.trials[end] for end in (0, -1))
+
+    def next_rate(self) -> float:
+        """Step past an edge by the grid's ratio, or else halve the widest gap beside the best."""
+        rates = [trial.spec.training.lr for trial in self.trials]
+        index = rates.index(self.rate)
+        if self.at_edge:
+            ratio = max(high / low for low, high in pairwise(rates))
+            rate = self.rate * ratio if index else self.rate / ratio
+        else:
+            sides = self.trials[index - 1], self.trials[index + 1]
+            gaps = [round(abs(math.log(side.spec.training.lr / self.rate)), 1) for side in sides]
+            upper = (gaps[1], sides[1].score) > (gaps[0], sides[0].score)
+            rate = math.sqrt(self.rate * sides[upper].spec.training.lr)
+        return float(f"{rate:.3g}")  # short, and the same on every machine
+
+
+def tune(
+    run: Callable[[list[Spec]], list[Record]],
+    specs: Mapping[str, Spec],
+    grids: Mapping[str, Sequence[float]],
+    widen: int,
+) -> dict[str, Tuning]:
+    """Try each spec on its grid of rates, on validation data alone.
+
+    While any method's best rate lies at an edge, every method gets one more trial, up to ``widen``
+    times. A spec with no steps has no rate to choose, and is scored once.
+
+    Args:
+        run: Turns specs into records. Each round is one call, so that methods share the workers.
+        specs: One spec for each label.
+        grids: The rates for each label.
+        widen: The most trials to add for each method.
+    """
+    trained = [label for label, spec in specs.items() if spec.training.steps]
+    wanted = {
+        label: sorted(set(grids[label])) if label in trained else [spec.training.lr]
+        for label, spec in specs.items()
+    }
+    counts = {label: len(wanted[label]) for label in trained}
+    if len(set(counts.values())) > 1 or 0 in counts.values():
+        raise InputError(
+            f"Every method needs the same number of rates, at least one, but they have {counts}. "
+            "Set `rates` in the settings."
+        )
+    trials: dict[str, dict[float, Record]] = {label: {} for label in specs}
+    for _ in range(widen + 1):
+        pairs = [(label, rate) for label, rates in wanted.items() for rate in rates]
+        batch = [
+            specs[label].but(split="validation", training=specs[label].training.but(lr=rate))
+            for label, rate in pairs
+        ]
+        for (label, rate), record in zip(pairs, run(batch), strict=True):
+            trials[label][rate] = record
+        tuned = {
+            label: Tuning(tuple(found[rate] for rate in sorted(found)))
+            for label, found in trials.items()
+        }
+        if not any(tuning.at_edge for tuning in tuned.values()):
+            break
+        wanted = {label: [tuned[label].next_rate()] for label in trained}
+    return tuned

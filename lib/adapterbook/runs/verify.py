@@ -1,0 +1,64 @@
+"""Retraining stored runs, to see whether their records hold."""
+
+import random
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from adapterbook.errors import InputError
+from adapterbook.runs.machine import gpus
+from adapterbook.runs.record import Record
+from adapterbook.runs.registry import METHODS
+from adapterbook.runs.runner import Runner
+from adapterbook.runs.session import Session
+from adapterbook.runs.store import Store
+
+
+@dataclass(frozen=True)
+class Check:
+    """A stored record, and how a new run of its spec differs."""
+
+    path: Path
+    record: Record
+    differences: list[str]
+
+
+def differences(old: Record, new: Record, tolerance: float) -> list[str]:
+    """Compare two records of one spec. Scores may differ by ``tolerance`` points; times, freely."""
+    a, b = old.outcome, new.outcome
+    exact = {
+        "status": (a.status, b.status),
+        "metric": (a.metric, b.metric),
+        "model revision": (a.model_revision, b.model_revision),
+        **{name: (a.data.get(name), b.data.get(name)) for name in ("fingerprint", "split_hash")},
+        "trainable values": (a.sizes.get("trainable"), b.sizes.get("trainable")),
+    }
+    found = [f"{name} was {x}, now {y}" for name, (x, y) in exact.items() if x != y]
+    for name in sorted({*a.metrics, *b.metrics}):
+        x, y = a.metrics.get(name), b.metrics.get(name)
+        if x is None or y is None or abs(x - y) > tolerance:
+            found.append(f"{name} was {x}, now {y}")
+    return found
+
+
+def verify(store: Store, sample: int, tolerance: float, session: Session) -> list[Check]:
+    """Retrain ``sample`` stored runs, picked at random, in a scratch folder."""
+    from adapterbook.data.prepared import PREFIX
+
+    candidates = []
+    for path in store.paths():
+        spec = (record := Record.read(path)).spec
+        current = METHODS[spec.method.name].version == spec.method.version
+        # A record does not say where a user's own data lies, so such runs cannot be retrained.
+        if current and not spec.data.name.startswith(PREFIX) and (spec.device != "cuda" or gpus()):
+            candidates.append((path, record))
+    if not candidates:
+        raise InputError("No stored run can be retrained here. Run `adapterbook run tour` first.")
+    picked = random.sample(candidates, min(sample, len(candidates)))
+    with TemporaryDirectory() as scratch:
+        runner = Runner(Store(folder=Path(scratch)), session)
+        again = runner.run([record.spec for _, record in picked], "verifying")
+    return [
+        Check(path, record, differences(record, new, tolerance))
+        for (path, record), new in zip(picked, again, strict=True)
+    ]

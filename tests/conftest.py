@@ -1,0 +1,45 @@
+"""Set-up shared by all tests: no network, one thread, and a throw-away book."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+os.environ.update(HF_HUB_OFFLINE="1", MPLBACKEND="Agg")
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+for variable in ("ADAPTERBOOK_DATA", "ADAPTERBOOK_ROOT"):
+    os.environ.pop(variable, None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture
+def book(tmp_path, monkeypatch):
+    """A book with one chapter, ``toy``, as the working directory."""
+    from adapterbook.runs.executors import stop_workers
+    from toy_book import make_book
+
+    root = make_book(tmp_path / "my book")
+    monkeypatch.chdir(root)
+    yield root
+    stop_workers()
+
+
+@pytest.fixture
+def trained(tmp_path, monkeypatch):
+    """Replace training, here and in every new process. Call it for ``(key, pid)`` of each run."""
+    from fake_training import fake_train
+
+    log = tmp_path / "trained.log"
+    log.touch()
+    monkeypatch.setenv("FAKE_TRAINING_LOG", str(log))
+    monkeypatch.setenv("PYTHONPATH", str(Path(fake_train.__file__).parent), prepend=os.pathsep)
+    monkeypatch.setitem(sys.modules, "adapterbook.runs.training", fake_train)
+    return lambda: [(key, int(pid)) for key, pid in map(str.split, log.read_text().splitlines())]

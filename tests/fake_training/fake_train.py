@@ -1,0 +1,62 @@
+"""An instant stand-in for training, steered by the method's options.
+
+The score peaks at the rate ``peak``. ``act`` is ``raise``, ``refuse``, ``die`` or ``hold``, which
+waits until the file ``<log>.go`` exists.
+"""
+
+import math
+import os
+import signal
+import time
+import warnings
+from pathlib import Path
+
+
+def outcome_of(spec):
+    from adapterbook.runs import Outcome
+
+    options, rate = spec.method.options, spec.training.lr
+    score = 80 - 10 * abs(math.log10(rate / options.get("peak", 0.01))) + spec.seed
+    score += options.get("gain", 0) * (1 + spec.seed / 10) + float(os.environ.get("FAKE_DRIFT", 0))
+    splits = {"validation", spec.split}
+    diverged = rate > options.get("limit", 100)
+    metrics = {**dict.fromkeys(splits, score), **{f"floor_{split}": 10 for split in splits}}
+    return Outcome(
+        status="diverged" if diverged else "finished",
+        metric="accuracy",
+        metrics={} if diverged else metrics,
+        curves={"loss": [2, None] if diverged else [score / 40 / (step + 1) for step in range(5)]},
+        sizes={"trainable": 1234, "head": 10, "stored_bytes": 5678},
+        data={"split_hash": f"split-{spec.data.split_seed}", "task_order": ["a"]},
+        train_seconds=spec.training.steps * 2,
+        seconds=spec.training.steps * 2 + 1,
+        peak_memory_bytes=1,
+    )
+
+
+def train(spec, workdir, progress=None):
+    from adapterbook.errors import InputError
+
+    log = Path(os.environ["FAKE_TRAINING_LOG"])
+    with log.open("a") as file:
+        file.write(f"{spec.key} {os.getpid()}\n")
+    progress(1, 2)
+    act = spec.method.options.get("act")
+    if act == "raise":
+        raise ZeroDivisionError("no luck")
+    if act == "refuse":
+        raise InputError("No such data. Supply it.")
+    if act == "die":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if act == "noisy":
+        print("noise")
+        warnings.warn("more noise", stacklevel=1)
+    while act == "hold" and not log.with_suffix(".go").exists():
+        time.sleep(0.05)
+    (workdir / "adapter").mkdir(exist_ok=True)
+    progress(2, 2)
+    return outcome_of(spec)
+
+
+def step_seconds(spec):
+    return 3.0

@@ -1,0 +1,55 @@
+"""Every notebook of the book runs at smoke scale, and is stored clean."""
+
+import os
+import subprocess
+import sys
+
+import papermill
+import pytest
+
+from adapterbook.runs import Record, stored
+from toy_book import CHECKOUT
+
+NOTEBOOKS = stored.find(CHECKOUT)
+
+
+def nbval(root, path, folder):
+    """Run a copy of a notebook with smoke parameters, since nbval takes none."""
+    names = stored.parameter_names(stored.read(root / path))
+    assert "scale" in names, f"{path} needs a cell tagged 'parameters' that sets scale"
+    wanted = {"scale": "smoke", "results_dir": str(folder / "runs")}
+    parameters = {name: value for name, value in wanted.items() if name in names}
+    papermill.execute_notebook(root / path, folder / path.name, parameters, prepare_only=True)
+    flags = ["--nbval-lax", "--nbval-current-env", "-q", "-x", "-p", "no:cacheprovider"]
+    return subprocess.run(
+        [sys.executable, "-m", "pytest", *flags, path.name],
+        cwd=folder,
+        env={**os.environ, "ADAPTERBOOK_ROOT": str(root)},
+        capture_output=True,
+        text=True,
+    )
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=str)
+def test_runs_at_smoke_scale(path, tmp_path):
+    done = nbval(CHECKOUT, path, tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=str)
+def test_is_stored_clean(path):
+    assert stored.blemishes(stored.read(CHECKOUT / path)) == []
+
+
+def test_the_books_records_are_whole_and_hold_no_smoke_run():
+    models = {Record.read(path).spec.model for path in CHECKOUT.glob("book/results/*.json")}
+    assert not [model for model in models if model.startswith("tiny/") or os.path.isabs(model)]
+
+
+def test_a_broken_method_fails_nbval(book, trained, tmp_path):
+    settings = book / "notebooks" / "toy.yml"
+    settings.write_text(settings.read_text().replace("noisy", "raise"))
+    done = nbval(book, *stored.find(book), tmp_path)
+    assert done.returncode == 1
+    assert "no luck" in done.stdout
+    assert trained()
