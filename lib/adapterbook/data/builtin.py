@@ -49,16 +49,15 @@ def texts() -> Dataset:
 
 
 def sums(task: int) -> Dataset:
-    """Return sums such as ``0+0+3+0``, to which the task adds its own number.
+    """Return sums such as ``3333+00``. The answer is the last digit plus the task's own number.
 
-    One term decides the answer, so that a tiny random model can learn it.
+    The digit is repeated so that a tiny random model can find it.
     """
-    shapes = [(size, at) for size in range(2, 9) for at in range(size)]
-    cases = list(product(range(1, 5), shapes))
+    cases = list(product(range(1, 5), range(6, 14), range(1, 5)))
     return Dataset.from_dict(
         {
-            "instruction": [f"{chr(ord('A') + task % 26) * 4}{task}"] * len(cases),
-            "text": ["0+" * at + str(term) + "+0" * (size - at - 1) for term, (size, at) in cases],
-            "answer": [str(term + task) for term, _ in cases],
+            "instruction": [chr(ord("A") + task % 26) * 4] * len(cases),
+            "text": [str(digit) * size + "+" + "0" * zeros for digit, size, zeros in cases],
+            "answer": [str(digit + task) for digit, _, _ in cases],
         }
     )

@@ -1,0 +1,100 @@
+"""Builds the method that a spec names."""
+
+import dataclasses
+from collections.abc import Mapping
+from pkgutil import resolve_name
+from typing import Any
+
+from peft import LoraConfig, PeftConfig, get_peft_model
+
+import adapterbook as ab
+from adapterbook.data.task import Kind
+from adapterbook.errors import InputError, unknown
+from adapterbook.methods.targets import find_heads, find_targets
+from adapterbook.runs.registry import GATED, METHODS, Registration
+from adapterbook.runs.spec import Method, Spec
+from adapterbook.runs.training.models import Base
+
+_SET_BY_THE_RUN = {"seed", "format_version", *(f.name for f in dataclasses.fields(PeftConfig))}
+
+
+def _fields(kind: Any) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind) if field.init} - _SET_BY_THE_RUN
+
+
+def _parts(method: Method) -> tuple[Registration, dict[str, Any], dict[str, Any] | None]:
+    """Return a method's adapter, that adapter's arguments, and those of CoTo if it is gated."""
+    options: dict[str, Any] = dict(method.options)
+    adapter, own = METHODS[method.name], set()
+    if method.name == "coto":
+        if (name := options.pop("adapter", GATED[0])) not in GATED:
+            raise unknown("adapter for CoTo", name, GATED)
+        adapter, own = METHODS[name], _fields(ab.CoTo) | {"adapter"}
+    known = _fields(resolve_name(adapter.config)) - set(adapter.fixed) if adapter.config else set()
+    for name in options:
+        if name not in known | own:
+            raise unknown(f"option of {method.name}", name, known | own)
+    gates = {name: options.pop(name) for name in own & set(options)}
+    return adapter, {**options, **adapter.fixed}, gates if own else None
+
+
+def check(spec: Spec) -> None:
+    """Refuse a method that cannot be built as the spec asks, before anything slow is loaded."""
+    name, version = spec.method.name, spec.method.version
+    if version != METHODS[name].version:
+        raise InputError(
+            f"This spec asks for version {version} of {name}, and version "
+            f"{METHODS[name].version} is installed. Leave the version out."
+        )
+    callback(spec)
+
+
+def callback(spec: Spec) -> Any:
+    """Return what drives the method during training."""
+    gates = _parts(spec.method)[2]
+    return ab.Callback(coto=None if gates is None else ab.CoTo(**gates, seed=spec.seed))
+
+
+def adapt(base: Base, spec: Spec, kind: Kind) -> Any:
+    """Wrap a base model. Full fine-tuning returns it as it is."""
+    model, method = base.model, spec.method
+    if method.name == "full":
+        return model.requires_grad_(True)
+    adapter, options, _ = _parts(method)
+    heads = [] if kind == "generation" else find_heads(model)
+    unset = [name for name in base.unset if not any(_within(name, head) for head in heads)]
+    saved = [*heads, *unset, *(options.pop("modules_to_save", None) or ())]
+    shared = {"task_type": _task_type(model, kind), "modules_to_save": saved or None}
+    if adapter.config is None:
+        # PEFT saves no head without an adapter, so one layer gets an adapter that stays at zero.
+        target = find_targets(model, ["mlp"])[-1:]
+        wrapped = get_peft_model(model, LoraConfig(r=1, target_modules=target, **shared))
+        wrapped.get_base_model().get_submodule(target[0]).requires_grad_(False)
+        return wrapped
+    if adapter.config.startswith("peft."):
+        options["target_modules"] = find_targets(model, options.get("target_modules"))
+    config = resolve_name(adapter.config)
+    if hasattr(config, "seed"):
+        options["seed"] = spec.seed
+    return _wrap(model, method.name, config, {**options, **shared})
+
+
+def _wrap(model: Any, name: str, config: Any, arguments: Mapping[str, Any]) -> Any:
+    try:
+        return get_peft_model(model, config(**arguments))
+    except InputError:
+        raise
+    except (ValueError, TypeError) as error:  # PEFT's complaints about its arguments
+        raise InputError(
+            f"Cannot build {name} with these options on this model: {error}"
+        ) from error
+
+
+def _within(name: str, module: str) -> bool:
+    return f"{name}.".startswith(f"{module}.")
+
+
+def _task_type(model: Any, kind: Kind) -> str | None:
+    if kind == "generation":
+        return "SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM"
+    return None if kind == "image_classification" else "SEQ_CLS"

@@ -1,0 +1,193 @@
+"""Turns rows into examples once, and examples into batches at each step."""
+
+import io
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from datasets import Dataset
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from adapterbook.data.hashing import cells, image_bytes
+from adapterbook.errors import InputError
+from adapterbook.runs.spec import Data
+
+IGNORE = -100
+Row = dict[str, Any]
+Batch = dict[str, Tensor]
+
+
+@dataclass
+class Examples:
+    """Encoded rows, and how many had their ``input``, ``instruction`` or ``answer`` cut."""
+
+    rows: list[Row]
+    truncated: Counter[str] = field(default_factory=Counter)
+
+    def lengths(self) -> np.ndarray:
+        """Return the number of tokens in each row."""
+        return np.array(
+            [len(row.get("input_ids", ())) + len(row.get("answer", ())) for row in self.rows]
+        )
+
+
+class Encoder(Protocol):
+    """Prepares one kind of input."""
+
+    def encode(self, rows: Dataset) -> Examples:
+        """Encode the rows' inputs. Labels are added by the caller."""
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        """Build the model's inputs."""
+
+
+def pad(rows: Sequence[Sequence[int]], value: int, *, left: bool = False) -> Tensor:
+    """Stack sequences of unequal length."""
+    padded = np.full((len(rows), max(map(len, rows))), value, dtype=np.int64)
+    for target, row in zip(padded, rows, strict=True):
+        start = len(target) - len(row) if left else 0
+        target[start : start + len(row)] = row
+    return torch.from_numpy(padded)
+
+
+def _tokens(rows: Sequence[list[int]], value: int, *, left: bool = False) -> Batch:
+    mask = pad([[1] * len(row) for row in rows], 0, left=left)
+    return {"input_ids": pad(rows, value, left=left), "attention_mask": mask}
+
+
+class Images:
+    """Resizes the short side, crops the centre, and normalises as the model's authors did."""
+
+    def __init__(self, settings: dict[str, Any], config: Any, size: int | None) -> None:
+        native = settings.get("crop_size") or settings.get("size")
+        native = min(filter(None, native.values())) if isinstance(native, dict) else native
+        self.size: int = size or native or config.image_size
+        plain = not settings.get("do_normalize", True)
+        self.mean = torch.tensor(0.0 if plain else settings.get("image_mean", 0.5)).view(-1, 1, 1)
+        self.std = torch.tensor(1.0 if plain else settings.get("image_std", 0.5)).view(-1, 1, 1)
+
+    def encode(self, rows: Dataset) -> Examples:
+        batches = rows.select_columns("image").with_format("arrow").iter(256)
+        found = (cell for batch in batches for cell in batch["image"].to_pylist())
+        return Examples([{"pixels": self._pixels(cell, at)} for at, cell in enumerate(found)])
+
+    def _pixels(self, cell: dict[str, Any], index: int) -> np.ndarray:
+        try:
+            image = ImageOps.exif_transpose(Image.open(io.BytesIO(image_bytes(cell))))
+            if image.mode.startswith("I;16"):  # converting would clip all but the darkest pixels
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.has_transparency_data:
+                white = Image.new("RGBA", image.size, "white")
+                image = Image.alpha_composite(white, image.convert("RGBA"))
+            square = (self.size, self.size)
+            return np.asarray(ImageOps.fit(image.convert("RGB"), square, Image.Resampling.BICUBIC))
+        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+            place = cell["path"] or f"in row {index + 1}"
+            raise InputError(f"Cannot read the image {place}. Replace or remove it.") from error
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        pixels = torch.from_numpy(np.stack([row["pixels"] for row in rows])).permute(0, 3, 1, 2)
+        return {"pixel_values": (pixels.contiguous() / 255 - self.mean) / self.std}
+
+
+class Texts:
+    """Encodes a text or a pair, for classification and regression."""
+
+    def __init__(self, tokenizer: Any, limit: int) -> None:
+        self.tokenizer, self.limit = tokenizer, min(limit, tokenizer.model_max_length)
+
+    def encode(self, rows: Dataset) -> Examples:
+        names = [name for name in ("text", "text_pair") if name in rows.column_names]
+        columns = [list(cells(rows, name)) for name in names]
+        if self.limit <= self.tokenizer.num_special_tokens_to_add(pair=len(names) > 1):
+            raise InputError(f"max_length={self.limit} leaves no room for the text. Raise it.")
+        options = {"return_attention_mask": False, "split_special_tokens": True}
+        examples = Examples([])
+        for start in range(0, len(rows), 1000):
+            chunk = [column[start : start + 1000] for column in columns]
+            found = self.tokenizer(*chunk, truncation=False, **options)
+            if cut := sum(len(ids) > self.limit for ids in found["input_ids"]):
+                examples.truncated["input"] += cut
+                found = self.tokenizer(*chunk, truncation=True, max_length=self.limit, **options)
+            values = zip(*found.values(), strict=True)
+            examples.rows += [dict(zip(found, row, strict=True)) for row in values]
+        return examples
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        padding = self.tokenizer.pad_token_id
+        batch = _tokens([row["input_ids"] or [padding] for row in rows], padding)
+        if "token_type_ids" in rows[0]:
+            batch["token_type_ids"] = pad([row["token_type_ids"] or [0] for row in rows], 0)
+        return batch
+
+
+class Prompts:
+    """Encodes an instruction, an input and the cue ``Output:`` on three lines, and the answer.
+
+    Each part has its own limit, so that a long instruction cannot crowd out the input.
+    """
+
+    def __init__(self, tokenizer: Any, config: Any, data: Data) -> None:
+        self.tokenizer, self.data = tokenizer, data
+        self.causal = not config.is_encoder_decoder
+        self.positions = getattr(config, "max_position_embeddings", None)
+        marked, (plain, self.cue, self.newline) = (
+            tokenizer("x")["input_ids"],
+            self._ids(["x", "\nOutput:", "\n"]),
+        )
+        at = marked.index(plain[0])
+        self.start = marked[:at]
+        self.end = [] if self.causal else marked[at + len(plain) :]
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        found = self.tokenizer(texts, add_special_tokens=False, split_special_tokens=True)
+        return list(found["input_ids"])
+
+    def encode(self, rows: Dataset) -> Examples:
+        examples = Examples([])
+
+        def column(name: str, part: str, limit: int, before: str = "") -> list[list[int]]:
+            if name not in rows.column_names:
+                return [[]] * len(rows)
+            found = self._ids([before + (text or "") for text in cells(rows, name)])
+            examples.truncated += Counter({part: sum(len(ids) > limit for ids in found)})
+            return found
+
+        data = self.data
+        for instruction, text, answer in zip(
+            column("instruction", "instruction", data.max_instruction_length),
+            column("text", "input", data.max_length),
+            column("answer", "answer", data.max_answer_length, " " * self.causal),
+            strict=True,
+        ):
+            lead = instruction[: data.max_instruction_length]
+            lead += self.newline if lead else []
+            prompt = self.start + lead + text[: data.max_length] + self.cue + self.end
+            # A cut answer has no end token, or the model would learn to stop in the middle.
+            whole = len(answer) <= data.max_answer_length
+            target = answer[: data.max_answer_length] + [self.tokenizer.eos_token_id] * whole
+            examples.rows.append({"input_ids": prompt, "answer": target})
+            needed = len(prompt) + (data.max_answer_length + 1) * self.causal
+            if self.positions and needed > self.positions:
+                raise InputError(
+                    f"An example needs {needed} tokens, and the model reads {self.positions}. "
+                    "Lower max_length, max_instruction_length or max_answer_length."
+                )
+        return examples
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        """Batch prompts for generation."""
+        prompts = [row["input_ids"] for row in rows]
+        return _tokens(prompts, self.tokenizer.pad_token_id, left=self.causal)
+
+    def with_answers(self, rows: Sequence[Row]) -> Batch:
+        """Batch prompts and answers for training. Only the answers carry labels."""
+        if not self.causal:
+            return {**self.collate(rows), "labels": pad([row["answer"] for row in rows], IGNORE)}
+        whole = [row["input_ids"] + row["answer"] for row in rows]
+        labels = [[IGNORE] * len(row["input_ids"]) + row["answer"] for row in rows]
+        return {**_tokens(whole, self.tokenizer.pad_token_id), "labels": pad(labels, IGNORE)}

@@ -1,0 +1,85 @@
+"""Scores a learner on the tasks that it has seen."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+
+from adapterbook.data import scoring
+from adapterbook.data.task import Task
+from adapterbook.methods.bridge import adapted_modules
+from adapterbook.runs.training.encoding import Examples
+from adapterbook.runs.training.learner import Learner
+
+
+@dataclass(frozen=True)
+class Exam:
+    """One split of one task, ready to be scored."""
+
+    metric: str
+    examples: Examples
+    gold: list[Any]
+
+    @classmethod
+    def of(cls, learner: Learner, task: Task, split: str) -> "Exam":
+        """Encode a split."""
+        rows = getattr(task, split)
+        return cls(task.metric, learner.encode(rows), scoring.gold(rows))
+
+
+@contextmanager
+def merged(model: Any) -> Iterator[None]:
+    """Merge the adapters for a while. Unmerging rounds, so the weights are restored from a copy."""
+    layers = [layer.get_base_layer() for layer in adapted_modules(model).values()]
+    kept = [(p, p.detach().to("cpu", copy=True)) for layer in layers for p in layer.parameters()]
+    model.merge_adapter()
+    try:
+        yield
+    finally:
+        model.unmerge_adapter()
+        for weight, before in kept:
+            weight.data.copy_(before)
+
+
+@contextmanager
+def fastest(learner: Learner) -> Iterator[None]:
+    """Merge where that is possible and loses nothing. In bf16 it would round the update away."""
+    if learner.method.mergeable and learner.spec.precision == "fp32":
+        with merged(learner.model):
+            yield
+    else:
+        yield
+
+
+def evaluate(
+    learner: Learner,
+    exams: Sequence[Exam],
+    setting: Callable[[int], AbstractContextManager[Any]] = nullcontext,
+) -> tuple[list[float], float]:
+    """Return the score on each task, and over all of them.
+
+    Classification pools the tasks' rows, since they share one head. Otherwise tasks count equally.
+    Each task is answered within ``setting(its index)``.
+    """
+    answers = []
+    for index, exam in enumerate(exams):
+        with setting(index):
+            answers.append(learner.predict(exam.examples))
+    each = [scoring.score(e.metric, a, e.gold) for e, a in zip(exams, answers, strict=True)]
+    if not learner.problem.labels:
+        return each, fmean(each)
+    pooled = [answer for task in answers for answer in task]
+    return each, scoring.score(exams[0].metric, pooled, _pooled(exams))
+
+
+def floor(learner: Learner, exams: Sequence[Exam]) -> float:
+    """Return what :func:`evaluate` gives over all tasks for the best constant answers."""
+    if learner.problem.labels:
+        return scoring.floor(exams[0].metric, _pooled(exams))
+    return fmean(scoring.floor(exam.metric, exam.gold) for exam in exams)
+
+
+def _pooled(exams: Sequence[Exam]) -> list[Any]:
+    return [label for exam in exams for label in exam.gold]

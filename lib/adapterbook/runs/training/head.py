@@ -1,0 +1,101 @@
+"""The task head, which every method starts, grows and replaces in the same way."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import normalize
+
+import adapterbook as ab
+from adapterbook.methods.bridge import head_modules
+from adapterbook.methods.heads import GrowingHead, GrowingLinear
+from adapterbook.methods.targets import find_heads
+from adapterbook.runs.training.models import Base
+
+
+def _linears(modules: list[nn.Module]) -> list[Any]:
+    inside = (layer for module in modules for layer in module.modules())
+    return [layer for layer in inside if isinstance(layer, nn.Linear | GrowingLinear)]
+
+
+@torch.no_grad()
+def prepare_head(base: Base, *, pass_through: bool) -> None:
+    """Put the head in float32, and draw its output layer anew even if the checkpoint has one.
+
+    With ``pass_through``, any hidden layers of the head hand on the backbone's features, shrunk to
+    where their activation is linear, in place of a random projection of them.
+    """
+    heads = [getattr(base.model, name) for name in find_heads(base.model)]
+    for module in (*heads, *map(base.model.get_submodule, base.unset)):
+        module.float()
+    layers = _linears(heads)
+    for layer in layers if pass_through else layers[-1:]:
+        if layer is layers[-1]:
+            layer.weight.normal_(std=0.02)
+        else:
+            nn.init.eye_(layer.weight).mul_(0.01)
+        if layer.bias is not None:
+            layer.bias.zero_()
+
+
+class Head:
+    """The trained copy of a model's head. A model that generates has an empty one.
+
+    Args:
+        model: The PEFT model or, in full fine-tuning, ``core`` itself.
+        core: The Transformers model.
+    """
+
+    def __init__(self, model: Any, core: Any) -> None:
+        self._model, self._core = model, core
+        plain = [getattr(core, name) for name in find_heads(core)]
+        self.modules: list[nn.Module] = plain if model is core else head_modules(core)
+        self._growing: GrowingHead | None = None
+
+    @property
+    def output(self) -> Any:
+        """The layer that gives the logits."""
+        return _linears(self.modules)[-1]
+
+    @property
+    def closed(self) -> int:
+        """How many classes belong to earlier tasks."""
+        return len(getattr(self.output, "closed_weight", ()))
+
+    def weights(self) -> list[nn.Parameter]:
+        """Return the head's parameters."""
+        return [weight for module in self.modules for weight in module.parameters()]
+
+    def size(self) -> int:
+        """Count the head's values, frozen rows included."""
+        return sum(v.numel() for module in self.modules for v in module.state_dict().values())
+
+    def next_task(self, new_classes: int, *, continual: bool) -> None:
+        """Grow the head. Other methods get the frozen rows and masked loss of the continual ones."""
+        if continual:
+            ab.next_task(self._model, new_classes)
+        elif new_classes:
+            self._growing = self._growing or GrowingHead(self._core, self.modules)
+            self._growing.grow(new_classes)
+
+    def release(self) -> None:
+        """Leave plain layers, which PEFT and Transformers load without this package."""
+        if self._growing:
+            self._growing.release()
+            self._growing = None
+
+    @torch.no_grad()
+    def set_means(self, features: Tensor, labels: Tensor, earlier: int) -> None:
+        """Point each open class's row at its mean feature, so that the nearest by cosine wins.
+
+        Args:
+            features: The output layer's inputs, one row for each example.
+            labels: Their classes.
+            earlier: How many tasks have set these rows before. The new mean joins theirs.
+        """
+        prefix = "open_" if isinstance(self.output, GrowingLinear) else ""
+        weight, bias = (getattr(self.output, prefix + name) for name in ("weight", "bias"))
+        sums = torch.zeros(weight.shape).index_add_(0, labels - self.closed, features.float())
+        weight.copy_(normalize(earlier * normalize(weight) + normalize(sums).to(weight)))
+        if bias is not None:
+            bias.zero_()

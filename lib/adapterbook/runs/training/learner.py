@@ -1,0 +1,259 @@
+"""A model under one method, with all that depends on the kind of task."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+from datasets import Dataset
+from safetensors import SafetensorError
+from safetensors.torch import load_model, save_model
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, mse_loss
+from transformers import GenerationConfig
+
+from adapterbook.data.cutting import label_array
+from adapterbook.data.task import Kind, Task
+from adapterbook.errors import InputError
+from adapterbook.runs.registry import METHODS
+from adapterbook.runs.spec import Frozen, Spec
+from adapterbook.runs.training import adapting, encoding, features, models, process
+from adapterbook.runs.training.encoding import Batch, Examples, Row
+from adapterbook.runs.training.head import Head, prepare_head
+from adapterbook.runs.training.losses import answer_loss
+
+_EVAL_BATCH = 32
+
+
+class Diverged(Exception):
+    """The loss, the weights or the outputs are no longer finite."""
+
+
+class Problem(Frozen):
+    """What a model must know about its data."""
+
+    kind: Kind
+    labels: tuple[str, ...] = ()
+    #: How many of the labels have been seen by the end of each task.
+    classes: tuple[int, ...] = ()
+    #: A regression model's answer is ``offset + scale * output``.
+    offset: float = 0.0
+    scale: float = 1.0
+
+    @classmethod
+    def of(cls, tasks: Sequence[Task]) -> Self:
+        """Describe some tasks. Regression targets are standardised on the first."""
+        kind, labels = tasks[0].kind, tasks[-1].labels
+        if kind == "regression":
+            values = label_array(tasks[0].train)
+            return cls(kind=kind, offset=values.mean(), scale=values.std() or 1.0)
+        classes = tuple(len(task.labels) for task in tasks if labels)
+        return cls(kind=kind, labels=labels, classes=classes)
+
+
+class Learner:
+    """A model in its first task.
+
+    Attributes:
+        model: What is saved: a PEFT model or, in full fine-tuning, a plain one.
+        net: What is trained and scored: the model or, on a frozen backbone, its head alone.
+    """
+
+    def __init__(self, spec: Spec, problem: Problem, revision: str | None = None) -> None:
+        self.spec, self.problem, self.kind, self.task = spec, problem, problem.kind, 0
+        self.method = METHODS[spec.method.name]
+        self.device = process.join(spec.device)
+        self.frozen = spec.method.name in ("frozen", "class_means")
+        self.by_means = spec.method.name == "class_means" or spec.training.head == "means"
+        if self.by_means and not problem.labels:
+            raise InputError(f"Class means need classes, and this task is {self.kind}.")
+        idle = spec.method.name == "class_means" or (self.frozen and self.kind == "generation")
+        self.steps = 0 if idle else spec.training.steps
+
+        # Full fine-tuning keeps float32 weights, since its steps would vanish in bf16.
+        half = spec.precision == "bf16" and spec.method.name != "full"
+        first = problem.labels[: problem.classes[0]] if problem.classes else ()
+        process.reseed(spec.seed, "head")
+        dtype = torch.bfloat16 if half else torch.float32
+        base = models.load_base(spec.model, self.kind, first, dtype, revision)
+        self.revision, self.core = base.revision, base.model
+        self.encoder = self._encoder(base)
+        prepare_head(base, pass_through=spec.method.name == "class_means")
+        self.core.to(self.device)
+        process.reseed(spec.seed, "adapter")
+        self.model = self.net = adapting.adapt(base, spec, self.kind)
+        self.head = Head(self.model, self.core)
+        if spec.training.checkpointing:
+            self.core.gradient_checkpointing_enable({"use_reentrant": False})
+        if self.frozen and self._head_suffices():
+            self.net = features.HeadOnly(self.head.modules[0])
+
+    def _encoder(self, base: models.Base) -> Any:
+        data, config = self.spec.data, base.model.config
+        if self.kind == "image_classification":
+            images = encoding.Images(base.processor, config, data.image_size)
+            models.fit_positions(base.model, images.size)
+            return images
+        if self.kind != "generation":
+            return encoding.Texts(base.processor, data.max_length)
+        # Greedy decoding, whatever the checkpoint prefers.
+        base.model.generation_config = GenerationConfig(
+            eos_token_id=base.processor.eos_token_id,
+            pad_token_id=base.processor.pad_token_id,
+            decoder_start_token_id=getattr(config, "decoder_start_token_id", None),
+        )
+        return encoding.Prompts(base.processor, config, data)
+
+    def _head_suffices(self) -> bool:
+        """Say whether all that trains is one head, whose stored input gives the model's logits."""
+        if len(self.head.modules) != 1 or self.sizes()["trainable"]:
+            return False
+        if self.kind == "image_classification":
+            return True
+        rows = self.encoder.encode(Dataset.from_dict({"text": ["a longer text", "a"]})).rows
+        self.model.eval()
+        with torch.no_grad(), self._autocast():
+            (head,), batch = self.head.modules, self._on_device(self.encoder.collate(rows))
+            stored, logits = features.read_by(head, self.model, batch)
+            return torch.allclose(head(stored), logits, rtol=0.02, atol=1e-5)
+
+    def _autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, self.spec.precision == "bf16")
+
+    def _on_device(self, batch: Batch) -> Batch:
+        return {name: values.to(self.device) for name, values in batch.items()}
+
+    def _inputs(self, rows: Sequence[Row]) -> Batch:
+        return features.collate(rows) if "features" in rows[0] else self.encoder.collate(rows)
+
+    def _batches(self, examples: Examples) -> Iterator[tuple[list[int], Batch]]:
+        """Yield row numbers and their inputs, sorted by length so that little is padding."""
+        lengths = [len(row.get("input_ids", ())) for row in examples.rows]
+        order = np.argsort(lengths, kind="stable")[::-1].tolist()
+        for start in range(0, len(order), _EVAL_BATCH):
+            picked = order[start : start + _EVAL_BATCH]
+            yield picked, self._on_device(self._inputs([examples.rows[at] for at in picked]))
+
+    @torch.no_grad()
+    def _read_by(self, layer: nn.Module, net: nn.Module, examples: Examples) -> Tensor:
+        net.eval()
+        found: dict[int, Tensor] = {}
+        with self._autocast():
+            for picked, batch in self._batches(examples):
+                read = features.read_by(layer, net, batch)[0].to("cpu", copy=True)
+                found.update(zip(picked, read, strict=True))
+        return torch.stack([found[at] for at in range(len(found))])
+
+    def encode(self, rows: Dataset) -> Examples:
+        """Do, once, all the work on a split that does not depend on what is trained."""
+        examples: Examples = self.encoder.encode(rows)
+        if self.net is not self.model:
+            stored = self._read_by(self.head.modules[0], self.model, examples)
+            examples.rows = [{"features": row} for row in stored]
+        if "label" in rows.column_names and self.kind != "generation":
+            labels = label_array(rows)
+            if self.kind == "regression":
+                labels = (labels - self.problem.offset) / self.problem.scale
+            for row, label in zip(examples.rows, labels.tolist(), strict=True):
+                row["label"] = label
+        return examples
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        """Build a training batch."""
+        if self.kind == "generation":
+            return self.encoder.with_answers(rows)
+        return {**self._inputs(rows), "labels": torch.tensor([row["label"] for row in rows])}
+
+    def loss(self, net: nn.Module, batch: Batch) -> Tensor:
+        """Return the mean loss of ``net``, which is this learner's, perhaps wrapped by a trainer."""
+        with self._autocast():
+            if self.kind == "generation" and self.encoder.causal:
+                routed = self.spec.method.name == "pfd"
+                return answer_loss(net, self.core.get_output_embeddings(), batch, routed=routed)
+            if self.net is self.model:
+                return net(**batch).loss
+            logits, labels = net(batch["features"])["logits"].float(), batch["labels"]
+        if self.kind == "regression":
+            return mse_loss(logits[:, 0], labels)
+        return cross_entropy(logits[:, self.head.closed :], labels - self.head.closed)
+
+    @torch.no_grad()
+    def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
+        """Return a class number, a value or a text for each example."""
+        self.net.eval()
+        answers: dict[int, Any] = {}
+        with self._autocast():
+            for picked, batch in self._batches(examples):
+                if self.kind == "generation":
+                    found = self._generate(batch, new_tokens or self.spec.data.max_answer_length)
+                else:
+                    found = self._decide(self.net(**batch)["logits"].cpu().double())
+                answers.update(zip(picked, found, strict=True))
+        return [answers[at] for at in range(len(answers))]
+
+    def _decide(self, logits: Tensor) -> list[Any]:
+        if not logits.isfinite().all():
+            raise Diverged
+        if self.kind == "regression":
+            return (self.problem.offset + self.problem.scale * logits[:, 0]).tolist()
+        return logits.argmax(dim=1).tolist()
+
+    def _generate(self, batch: Batch, limit: int) -> list[str]:
+        tokens = self.model.generate(**batch, max_new_tokens=limit, do_sample=False, use_cache=True)
+        new = tokens[:, batch["input_ids"].shape[1] if self.encoder.causal else 1 :]
+        texts = self.encoder.tokenizer.batch_decode(new, skip_special_tokens=True)
+        return [text.strip() for text in texts]
+
+    def end_task(self, examples: Examples) -> None:
+        """Finish a task, given its training examples."""
+        if self.by_means:
+            found = self._read_by(self.head.output, self.net, examples)
+            labels = torch.tensor([row["label"] for row in examples.rows])
+            earlier = self.problem.classes[: self.task].count(self.problem.classes[self.task])
+            self.head.set_means(found, labels, earlier)
+
+    def next_task(self) -> None:
+        """Open the next task."""
+        self.task += 1
+        classes = self.problem.classes
+        process.reseed(self.spec.seed, "task", self.task)
+        new = classes[self.task] - classes[self.task - 1] if classes else 0
+        self.head.next_task(new, continual=self.method.continual)
+
+    def trainable(self) -> list[nn.Parameter]:
+        """Return the weights that the current task trains."""
+        return [weight for weight in self.model.parameters() if weight.requires_grad]
+
+    def sizes(self) -> dict[str, int]:
+        """Count the values that the current task trains outside the head, and those of the head."""
+        head = {id(weight) for weight in self.head.weights()}
+        own = sum(weight.numel() for weight in self.trainable() if id(weight) not in head)
+        return {"trainable": own, "head": self.head.size()}
+
+    def save_weights(self, folder: Path) -> None:
+        """Write what training has changed."""
+        folder.mkdir(parents=True, exist_ok=True)
+        if self.model is self.core:
+            save_model(self.model, str(folder / "model.safetensors"))
+        else:
+            self.model.save_pretrained(folder, save_embedding_layers=False)
+            (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+
+    def load_weights(self, folder: Path, task: int = 0) -> None:
+        """Load what :meth:`save_weights` wrote during the given task."""
+        while self.task < task and not self.method.continual:
+            self.next_task()
+        self.task = task  # a continual method's file brings its own tasks
+        plain = self.model is self.core
+        path = folder / ("model.safetensors" if plain else "adapter_model.safetensors")
+        try:
+            path.stat()  # PEFT would look for a missing file on the hub
+            if plain:
+                load_model(self.model, path)
+            else:
+                self.model.load_adapter(
+                    folder, "default", torch_device="cpu", strict_adapter_check="error"
+                )
+        except (OSError, RuntimeError, SafetensorError) as error:
+            raise InputError(f"{path} is missing, cut short or made for another model.") from error

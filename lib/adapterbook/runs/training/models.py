@@ -1,0 +1,160 @@
+"""Loads a base model from the hub or a folder: safetensors only, and no remote code."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers.utils import cached_file
+
+from adapterbook.data.task import Kind
+from adapterbook.errors import InputError
+from adapterbook.runs.training import tiny
+
+_RESIZABLE = ("vit", "deit", "dinov2", "dinov2_with_registers")
+
+
+@dataclass(frozen=True)
+class Base:
+    """A base model, with what prepares its inputs."""
+
+    model: Any
+    #: A tokenizer or, for images, the settings in the model's ``preprocessor_config.json``.
+    processor: Any
+    #: The hub's commit, or a hash of a folder's weights. A tiny model has none.
+    revision: str | None
+    #: The modules that the checkpoint left at random, which an adapter must therefore store.
+    unset: tuple[str, ...] = ()
+
+
+def load_base(
+    name: str,
+    kind: Kind,
+    labels: tuple[str, ...] = (),
+    dtype: torch.dtype = torch.float32,
+    revision: str | None = None,
+) -> Base:
+    """Load a model for a kind of task, with an untrained head for ``labels`` where it needs one."""
+    if name.startswith(tiny.PREFIX) and not Path(name).is_dir():
+        config = _with_head(tiny.config(name), kind, labels)
+        model = tiny.model(_auto_class(name, config, kind), config).to(dtype).eval()
+        images = kind == "image_classification"
+        return Base(model, {} if images else tiny.tokenizer(name), None)
+    with _explained(name):
+        found = Path(cached_file(name, "config.json", revision=revision) or "config.json")
+        local = Path(name).is_dir()
+        where = {"revision": None if local else found.parent.name, "trust_remote_code": False}
+        config = _with_head(transformers.AutoConfig.from_pretrained(name, **where), kind, labels)
+        if getattr(config, "quantization_config", None):
+            raise InputError(f"{name} is quantised, which is not supported. Use its original.")
+        model, report = _auto_class(name, config, kind).from_pretrained(
+            name,
+            config=config,
+            dtype=dtype,
+            use_safetensors=True,
+            ignore_mismatched_sizes=kind != "generation",
+            output_loading_info=True,
+            **where,
+        )
+        if kind == "image_classification":
+            settings = cached_file(name, "preprocessor_config.json", revision=where["revision"])
+            processor = json.loads(Path(settings or "preprocessor_config.json").read_bytes())
+        else:
+            processor = _padded(transformers.AutoTokenizer.from_pretrained(name, **where), model)
+    random = [*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]
+    unset = tuple(sorted({key.rpartition(".")[0] for key in random}))
+    if len(unset) > 4 or (unset and kind == "generation"):
+        raise InputError(f"{name} has no weights for {unset[0]}, so it does not suit {kind}.")
+    return Base(model, processor, _hash(Path(name)) if local else found.parent.name, unset)
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"Cannot load the model {name!r}. Give a hub id or a folder that holds config.json, "
+            "safetensors weights, and a tokenizer or preprocessor_config.json. Pickled weights "
+            f"and remote code are refused. The cause: {cause}"
+        ) from error
+
+
+def _with_head(config: Any, kind: Kind, labels: tuple[str, ...]) -> Any:
+    if kind != "generation":
+        name_classes(config, labels or ("value",))
+        config.problem_type = "single_label_classification" if labels else "regression"
+    return config
+
+
+def name_classes(config: Any, labels: tuple[str, ...]) -> None:
+    """Tell a model's configuration what its outputs are."""
+    config.id2label = dict(enumerate(labels))
+    config.label2id = {label: index for index, label in enumerate(labels)}
+
+
+def _auto_class(name: str, config: Any, kind: Kind) -> Any:
+    if kind == "image_classification":
+        auto = transformers.AutoModelForImageClassification
+    elif kind != "generation":
+        auto = transformers.AutoModelForSequenceClassification
+    elif config.is_encoder_decoder:
+        auto = transformers.AutoModelForSeq2SeqLM
+    else:
+        auto = transformers.AutoModelForCausalLM
+    # An encoder has a causal class too, which would read the answer that it is to predict.
+    encoder = type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING
+    blind = auto is transformers.AutoModelForCausalLM and encoder and not config.is_decoder
+    if blind or type(config) not in auto._model_mapping:
+        task = kind.replace("_", " ")
+        raise InputError(f"{name} ({config.model_type}) cannot do {task}. Choose another model.")
+    return auto
+
+
+def _padded(tokenizer: Any, model: Any) -> Any:
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise OSError("it has no tokenizer files")
+    if tokenizer.pad_token is None:
+        tokenizer.pad_token = tokenizer.eos_token
+    model.config.pad_token_id = tokenizer.pad_token_id
+    return tokenizer
+
+
+def _hash(folder: Path) -> str:
+    state = hashlib.sha256()
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            state.update(hashlib.file_digest(file, "sha256").digest())
+    return f"sha256:{state.hexdigest()[:16]}"
+
+
+def fit_positions(model: Any, size: int) -> None:
+    """Interpolate a vision transformer's position embeddings to ``size`` pixels, once.
+
+    The model would otherwise do the same at every call, and get the same values.
+    """
+    config = model.config
+    if config.model_type not in _RESIZABLE or config.image_size == size:
+        return
+    if size < config.patch_size:
+        raise InputError(f"image_size must be at least one patch: {config.patch_size} pixels.")
+    embeddings = model.base_model.embeddings
+    old, patches = embeddings.position_embeddings, (size // config.patch_size) ** 2
+    tokens = old.shape[1] - embeddings.patch_embeddings.num_patches + patches
+    with torch.no_grad():
+        new = embeddings.interpolate_pos_encoding(
+            old.new_zeros(1, tokens, old.shape[2]), size, size
+        )
+    embeddings.position_embeddings = torch.nn.Parameter(new.clone())
+    embeddings.image_size = embeddings.patch_embeddings.image_size = (size, size)
+    embeddings.patch_embeddings.num_patches = patches
+    config.image_size = size

@@ -1,0 +1,112 @@
+"""Further measurements of a trained model, which a spec asks for by name.
+
+They use the run's own split: test data in a final run, and validation data otherwise.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+
+from adapterbook.errors import InputError, unknown
+from adapterbook.methods import coto, pfd_tasks
+from adapterbook.methods.bridge import adapted_modules
+from adapterbook.methods.targets import block_of, find_targets
+from adapterbook.runs.registry import METHODS
+from adapterbook.runs.spec import Spec
+from adapterbook.runs.training.evaluation import Exam, evaluate, merged
+from adapterbook.runs.training.learner import Learner
+from adapterbook.runs.training.models import load_base
+
+_SPECTRA = 4  # layers, spread through the depth
+_ADAPTERS = {name for name, method in METHODS.items() if method.mergeable}
+
+
+def pruning(learner: Learner, exams: Sequence[Exam]) -> dict[str, Any]:
+    """Score the model with some blocks' adapters switched off.
+
+    ``every_other`` has the second, fourth and further even blocks off. ``random[k]`` has the first
+    ``k`` blocks of ``order`` off. The order is drawn from the run's seed, so methods are paired.
+    """
+    members: dict[str, list[str]] = {}
+    for name in adapted_modules(learner.model):
+        members.setdefault(block_of(name), []).append(name)
+    blocks = list(members)
+    order = np.random.default_rng(learner.spec.seed).permutation(len(blocks)).tolist()
+
+    def without(indices: Sequence[int]) -> float:
+        names = [name for index in indices for name in members[blocks[index]]]
+        with coto.switched_off(learner.model, names):
+            return evaluate(learner, exams)[1]
+
+    return {
+        "blocks": blocks,
+        "every_other": without(range(1, len(blocks), 2)),
+        "order": order,
+        "random": [without(order[:count]) for count in range(len(blocks) + 1)],
+    }
+
+
+def spectrum(learner: Learner, exams: Sequence[Exam]) -> dict[str, Any]:
+    """Describe the change to a few weights, by layer name.
+
+    Each has its ``singular_values``, largest first, and its ``density``: the share of entries that
+    changed.
+    """
+    layers = adapted_modules(learner.model)
+    labels = learner.problem.labels
+    base = load_base(learner.spec.model, learner.kind, labels, revision=learner.revision)
+    names = list(layers) or find_targets(base.model, ["attention"])
+    places = np.linspace(0, len(names) - 1, min(_SPECTRA, len(names))).round().astype(int)
+    found = {}
+    with merged(learner.model) if layers else nullcontext():
+        for name in (names[at] for at in places):
+            layer = layers[name].get_base_layer() if layers else learner.model.get_submodule(name)
+            update = layer.weight.detach().cpu() - base.model.get_submodule(name).weight.detach()
+            values = torch.linalg.svdvals(update.double()).tolist()
+            found[name] = {
+                "singular_values": [float(f"{value:.4g}") for value in values],
+                "density": (update != 0).double().mean().item(),
+            }
+    return found
+
+
+def routing(learner: Learner, exams: Sequence[Exam]) -> dict[str, Any]:
+    """Show where PFD sends each task, and what its router is worth.
+
+    ``weights[layer][task][block]`` is the mean weight that a task's prompts give to a block.
+    ``uniform`` and ``true_task`` are the scores under those routes in place of PFD's own.
+    """
+    weights: dict[str, list[list[float]]] = {}
+    for exam in exams:
+        with pfd_tasks.routing(learner.model) as calls:
+            learner.predict(exam.examples, new_tokens=1)  # one call for each batch
+        for site in calls[0]:
+            mean = torch.cat([call[site] for call in calls]).double().mean(dim=0)
+            weights.setdefault(site, []).append([round(value, 4) for value in mean.tolist()])
+    with pfd_tasks.routing(learner.model, force="uniform"):
+        uniform = evaluate(learner, exams)[1]
+    true_task = evaluate(learner, exams, lambda task: pfd_tasks.routing(learner.model, task))[1]
+    return {"weights": weights, "uniform": uniform, "true_task": true_task}
+
+
+#: Each probe, and the methods that it can measure. PiSSA changes the weights under its adapters.
+PROBES: dict[str, tuple[Callable[[Learner, Sequence[Exam]], dict[str, Any]], set[str]]] = {
+    "pruning": (pruning, _ADAPTERS - {"pissa"}),
+    "spectrum": (spectrum, _ADAPTERS | {"full"}),
+    "routing": (routing, {"pfd"}),
+}
+
+
+def check(spec: Spec) -> None:
+    """Refuse, before training, a probe that could not run after it."""
+    for name in spec.probes:
+        if name not in PROBES:
+            raise unknown("probe", name, PROBES)
+        if spec.method.name not in PROBES[name][1]:
+            suited = ", ".join(sorted(PROBES[name][1]))
+            raise InputError(f"The {name} probe cannot measure {spec.method.name}, only {suited}.")
+    if "spectrum" in spec.probes and spec.precision != "fp32":
+        raise InputError("The spectrum probe needs precision='fp32': bf16 rounds the update away.")

@@ -1,0 +1,181 @@
+"""A run from end to end: data, model, each task in turn, scores, and the saved adapter."""
+
+import math
+import shutil
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from torch.optim import Optimizer
+
+from adapterbook.data import scoring
+from adapterbook.data.cutting import sample
+from adapterbook.data.hashing import describe
+from adapterbook.data.task import Task
+from adapterbook.errors import InputError
+from adapterbook.runs.outcome import Outcome
+from adapterbook.runs.spec import Spec
+from adapterbook.runs.training import adapting, probes, process, saved
+from adapterbook.runs.training.checkpoints import Checkpoints, History
+from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor
+from adapterbook.runs.training.learner import Diverged, Learner, Problem
+from adapterbook.runs.training.trainer import fit
+
+Progress = Callable[[int, int], None]
+_TIMED_STEPS = 4
+
+
+def train(spec: Spec, workdir: Path, progress: Progress | None = None) -> Outcome:
+    """Train and score one run, going on from a checkpoint in ``workdir`` if there is one.
+
+    Args:
+        spec: What to run. Under ``torchrun``, every rank calls this with the same arguments.
+        workdir: A folder for this run alone. The result is left in ``workdir / "adapter"``.
+        progress: Called with the steps done and the steps in all, over every task.
+    """
+    with process.quiet(), process.PeakMemory(process.join(spec.device)) as memory:
+        return _Run(spec, Path(workdir), progress or (lambda done, total: None), memory).finish()
+
+
+def step_seconds(spec: Spec) -> float:
+    """Time a few real steps of a run's first task, and return the seconds that one takes.
+
+    The cost of encoding the training rows, which is most of a frozen run, is spread over the steps.
+    """
+    with process.quiet():
+        adapting.check(spec)
+        (task,) = saved.tasks_of(spec.but(split="validation", data=spec.data.but(first_tasks=1)))
+        short = spec.but(training=spec.training.but(steps=1 + _TIMED_STEPS))
+        learner = Learner(short, Problem.of([task]))
+        if not (spec.training.steps and learner.steps):
+            return 0.0
+        few = sample(task, None, _TIMED_STEPS * spec.training.batch_size, None, 0).train
+        start = time.perf_counter()
+        examples = learner.encode(few)
+        encoding = (time.perf_counter() - start) * len(task.train) / len(few)
+        ends: list[float] = []
+        try:
+            fit(learner, examples, lambda *_: ends.append(time.perf_counter()))
+        except Diverged:
+            ends = ends if len(ends) > 1 else [start, time.perf_counter()]
+        return (ends[-1] - ends[0]) / (len(ends) - 1) + encoding / spec.training.steps
+
+
+def _check_tasks(spec: Spec, tasks: list[Task], splits: list[str]) -> None:
+    for task in tasks:
+        scoring.check(task.metric)
+        for split in ("train", *splits):
+            if not getattr(task, split):
+                raise InputError(f"{task.name} has no {split} rows in {spec.data.name}.")
+
+
+class _Run:
+    def __init__(
+        self, spec: Spec, workdir: Path, progress: Progress, memory: process.PeakMemory
+    ) -> None:
+        self.spec, self.workdir, self.progress, self.memory = spec, workdir, progress, memory
+        self.clock = time.perf_counter()
+        adapting.check(spec)
+        probes.check(spec)
+        self.tasks = saved.tasks_of(spec)
+        splits = list(dict.fromkeys(["validation", spec.split]))
+        _check_tasks(spec, self.tasks, splits)
+        self.data = describe(self.tasks)
+        self.learner = learner = Learner(spec, Problem.of(self.tasks))
+        identity = f"{spec.key} {self.data['fingerprint']} {learner.revision}"
+        self.checkpoints = Checkpoints(workdir / "checkpoints", identity, learner)
+        self.history, self.optimizer_state = self.checkpoints.restore()
+        self.exams = {s: [Exam.of(learner, task, s) for task in self.tasks] for s in splits}
+
+    def finish(self) -> Outcome:
+        results: dict[str, Any]
+        try:
+            for index in range(self.history.task, len(self.tasks)):
+                self._learn(index)
+            results = {"status": "finished", **self._measure()}
+        except Diverged:
+            shutil.rmtree(self.workdir / "adapter", ignore_errors=True)
+            results = {"status": "diverged", "sizes": self.learner.sizes()}
+        self.checkpoints.clear()
+        history = self._account()
+        truncated = Counter(history.truncated)
+        for exams in self.exams.values():
+            truncated = sum((exam.examples.truncated for exam in exams), truncated)
+        return Outcome(
+            **results,
+            metric=", ".join(sorted({task.metric for task in self.tasks})),
+            curves=self._curves(),
+            data={**self.data, "truncated": dict(truncated)},
+            model_revision=self.learner.revision,
+            optimizer=self.spec.training.optimizer if self.learner.steps else None,
+            **history.model_dump(include={"train_seconds", "seconds", "peak_memory_bytes"}),
+        )
+
+    def _account(self, *, training: bool = False) -> History:
+        """Add the time since the last call to the history, which outlives this process."""
+        history, now = self.history, time.perf_counter()
+        history.seconds += now - self.clock
+        history.train_seconds += (now - self.clock) * training
+        history.peak_memory_bytes = max(history.peak_memory_bytes, self.memory.read())
+        self.clock = now
+        return history
+
+    def _learn(self, index: int) -> None:
+        """Train what is left of a task, then score every task so far."""
+        learner, history = self.learner, self.history
+        if index > history.task:
+            learner.next_task()
+            history.task, history.step, history.trained = index, 0, False
+        if not history.trained:
+            self._account()
+            examples = learner.encode(self.tasks[index].train)
+            if learner.steps:
+                state, self.optimizer_state = self.optimizer_state, None
+                fit(learner, examples, self._on_step, start=history.step, optimizer_state=state)
+            learner.end_task(examples)
+            history.truncated = dict(Counter(history.truncated) + examples.truncated)
+            history.trained = True
+            self._account(training=True)
+            if self.checkpoints.due():
+                self.checkpoints.save(history, None)
+        with fastest(learner):
+            each, overall = evaluate(learner, self.exams[self.spec.split][: index + 1])
+        history.scores.append(each)
+        history.overall.append(overall)
+
+    def _on_step(self, step: int, logs: dict[str, Any], optimizer: Optimizer) -> None:
+        history, steps = self.history, self.learner.steps
+        history.step = step
+        history.logs.append({name: _number(value) for name, value in logs.items()})
+        # The last step waits for the method to close its task.
+        if step < steps and math.isfinite(logs["loss"]) and self.checkpoints.due():
+            self.checkpoints.save(self._account(training=True), optimizer)
+        self.progress(history.task * steps + step, len(self.tasks) * steps)
+
+    def _measure(self) -> dict[str, Any]:
+        learner, split = self.learner, self.spec.split
+        metrics = {split: self.history.overall[-1]}
+        if split != "validation":
+            with fastest(learner):
+                metrics["validation"] = evaluate(learner, self.exams["validation"])[1]
+        metrics |= {f"floor_{name}": floor(learner, exams) for name, exams in self.exams.items()}
+        sizes = learner.sizes() | {"stored_bytes": saved.save(learner, self.workdir / "adapter")}
+        found = {n: probes.PROBES[n][0](learner, self.exams[split]) for n in self.spec.probes}
+        return {"metrics": metrics, "sizes": sizes, "probes": found}
+
+    def _curves(self) -> dict[str, Any]:
+        logs = self.history.logs
+        names = dict.fromkeys(["loss", *(name for step in logs for name in step)])
+        curves: dict[str, Any] = {name: [step.get(name) for step in logs] for name in names}
+        if len(self.tasks) > 1:
+            curves |= {"scores": self.history.scores, "overall": self.history.overall}
+        return curves
+
+
+def _number(value: Any) -> Any:
+    """Keep six digits, which keeps records small. JSON has no place for what is not finite."""
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.6g}") if math.isfinite(value) else None
