@@ -3,13 +3,16 @@ import pytest
 from adapterbook.errors import InputError
 from adapterbook.runs import Lab, Record
 from adapterbook.runs import lab as lab_module
-from adapterbook.runs.parameters import check_injected
+from adapterbook.runs.parameters import check_injected, interpret
 from adapterbook.runs.session import VARIABLE
 from adapterbook.runs.tuning import tune
 from fake_training.fake_train import outcome_of
 from toy_book import SETTINGS, spec
 
-pytestmark = pytest.mark.usefixtures("book", "trained")
+pytestmark = [
+    pytest.mark.usefixtures("book", "trained"),
+    pytest.mark.filterwarnings("ignore:more noise"),
+]
 GRID = [1e-3, 1e-2, 1e-1]
 
 
@@ -94,6 +97,11 @@ def test_a_gpu_machine_rebuilds_the_book_but_reruns_on_its_gpu(monkeypatch):
         assert Lab("toy", **parameters).spec("lora").device == "cpu"
     for parameters in ({"fresh": True}, {"seeds": 5}, {"rank": 1}, {"scale": "paper"}):
         assert Lab("toy", **parameters).spec("lora").device == "cuda"
+
+
+@pytest.mark.parametrize("text", ["007", "1:00:00", "0x10", "a: b", "2026-01-01", "- a", "[a"])
+def test_text_that_yaml_would_misread_stays_text(text):
+    assert interpret("anything", text) == text
 
 
 def test_only_papermills_cell_is_checked_for_names():

@@ -180,9 +180,10 @@ def plot_heatmap(
         places = range(0, count, -(-count // 15))
         axis.set_ticks(places, [str(i + 1 if names is None else names[i]) for i in places])
     if max(matrix.shape) <= 12:
+        shades = np.asarray(image.norm(np.ma.masked_invalid(matrix)))
         for (row, column), value in np.ndenumerate(matrix):
             if np.isfinite(value):
-                ink = "white" if image.norm(value) > 0.6 else "black"
+                ink = "white" if shades[row, column] > 0.6 else "black"
                 ax.text(column, row, format(value, form), ha="center", va="center", color=ink)
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.grid(visible=False)

@@ -34,6 +34,7 @@ def title(label: str) -> str:
 def use_style() -> None:
     """Style all later figures. They have a white ground, to be legible in a dark theme too."""
     import matplotlib as mpl
+    from cycler import cycler
 
     five = ("lora", "coto", "lift", "adamss", "sd_lora", "pfd")
     mpl.rc("figure", figsize=(6.8, 3.4), dpi=110, facecolor="white")
@@ -42,7 +43,7 @@ def use_style() -> None:
     mpl.rc("font", size=10)
     mpl.rc("axes", facecolor="white", edgecolor="#555555", grid=True, axisbelow=True)
     mpl.rc("axes", titlesize=11, titlelocation="left")
-    mpl.rc("axes", prop_cycle=mpl.cycler(color=[colour(method) for method in five]))
+    mpl.rc("axes", prop_cycle=cycler(color=[colour(method) for method in five]))
     mpl.rc("axes.spines", top=False, right=False)
     mpl.rc("grid", color="#e6e6e6", linewidth=0.8)
     mpl.rc("legend", frameon=False, fontsize=9)

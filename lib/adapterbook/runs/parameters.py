@@ -1,6 +1,7 @@
 """Notebook parameters: their names, and their values when they arrive as text."""
 
 import ast
+import re
 import sys
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -54,8 +55,9 @@ def interpret(name: str, value: Any, text: bool = False) -> Any:
         parsed = parse_yaml(value, name)
     except InputError:
         return value
-    padded = isinstance(parsed, int) and value.startswith("0") and len(value) > 1  # as in 007
-    return parsed if isinstance(parsed, int | float | list | dict) and not padded else value
+    if type(parsed) in (int, float):  # YAML would read 010 as 8, and 1:00 as 60
+        return value if ":" in value or re.match(r"[-+]?0\w", value) else parsed
+    return parsed if isinstance(parsed, bool) or value.lstrip()[:1] in "[{" else value
 
 
 def assigned(source: str) -> list[str]:
