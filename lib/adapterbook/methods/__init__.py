@@ -1,1 +1,27 @@
-"""The five methods."""
+"""The five methods. Importing this package registers them with PEFT."""
+
+from adapterbook.methods.adamss import AdaMSSConfig
+from adapterbook.methods.callback import Callback
+from adapterbook.methods.coto import CoTo
+from adapterbook.methods.export import export_lora
+from adapterbook.methods.lift import LiftConfig
+from adapterbook.methods.pfd import PFDConfig
+from adapterbook.methods.pfd_tasks import combine, fit_means, remove_task
+from adapterbook.methods.sd_lora import SDLoraConfig
+from adapterbook.methods.stepping import attach
+from adapterbook.methods.tasks import next_task
+
+__all__ = [
+    "AdaMSSConfig",
+    "Callback",
+    "CoTo",
+    "LiftConfig",
+    "PFDConfig",
+    "SDLoraConfig",
+    "attach",
+    "combine",
+    "export_lora",
+    "fit_means",
+    "next_task",
+    "remove_task",
+]

@@ -1,0 +1,192 @@
+"""What a method is made of: an :class:`Update` for each layer, and a :class:`Method` over them."""
+
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, Self
+from weakref import WeakSet
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from adapterbook.errors import InputError
+from adapterbook.methods.wrapping import Wrap
+
+#: The methods that have taken part in a forward pass with gradients.
+IN_TRAINING: "WeakSet[Method]" = WeakSet()
+
+
+def matrix(layer: Any) -> Tensor:
+    """Return a layer's weight as ``(out, in)``, the transpose of how Conv1D stores it."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
+
+
+def precise(tensor: Tensor) -> Tensor:
+    """Return ``tensor`` in float32, or in float64 if it already is."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def generator(seed: int, name: str, step: int = 0) -> torch.Generator:
+    """Return a private random stream that is the same on every rank and after every resume."""
+    state = np.random.SeedSequence([seed, zlib.crc32(name.encode()), step]).generate_state(1)
+    return torch.Generator().manual_seed(int(state[0]))
+
+
+def distributed() -> bool:
+    """Whether this process is one of several ranks."""
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+
+
+def lora_down(rank: int, like: Tensor) -> Tensor:
+    """Draw LoRA's ``A``, shape ``(rank, in)``, for an ``(out, in)`` weight."""
+    bound = like.shape[1] ** -0.5
+    return like.new_empty(rank, like.shape[1]).uniform_(-bound, bound)
+
+
+def add_low_rank(y: Tensor, hidden: Tensor, up: Tensor) -> Tensor:
+    """Return ``y + hidden @ up.T`` from one product, in the precision of ``y``."""
+    flat = torch.addmm(y.flatten(0, -2).to(up.dtype), hidden.flatten(0, -2), up.T)
+    return flat.view(y.shape).to(y.dtype)
+
+
+class Resizable(nn.Module):
+    """A module whose ``resizable`` tensors take the shape of whatever is loaded into them."""
+
+    resizable: ClassVar[tuple[str, ...]] = ()
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        for name in self.resizable:
+            own, saved = getattr(self, name, None), state.get(prefix + name)
+            if own is not None and saved is not None and own.shape != saved.shape:
+                own.data, own.grad = own.new_empty(saved.shape), None
+        super()._load_from_state_dict(state, prefix, *args)
+        if any(prefix + name in state for name in self.resizable):
+            self.loaded()
+
+    def loaded(self) -> None:
+        """Rebuild whatever is derived from the stored tensors."""
+
+    def renew(self, name: str, value: Tensor) -> None:
+        """Replace a parameter, marking the old one so that an optimiser that holds it is caught."""
+        if (old := getattr(self, name, None)) is not None:
+            old.retired, old.grad = True, None
+        setattr(self, name, nn.Parameter(value.detach().clone()))
+
+
+class Update(Resizable):
+    """One adapter's change to one linear layer. It never alters that layer.
+
+    Whatever is frozen must be a buffer, since PEFT turns every parameter of an active adapter on.
+    """
+
+    method: Any
+
+    def __init__(self, config: Any, base: nn.Module, name: str) -> None:
+        super().__init__()
+        self.name = name
+        self.register_buffer("shape", torch.tensor(matrix(base).shape, device=matrix(base).device))
+
+    def forward(self, base: nn.Module, x: Tensor) -> Tensor:
+        """Return the adapted layer's output."""
+        raise NotImplementedError
+
+    def factors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Return ``(A, B, bias)``, such that the update adds ``B A x + bias``."""
+        raise InputError(
+            f"{self.method.title} is not one low-rank update, so it has no LoRA form. "
+            "Save it with save_pretrained."
+        )
+
+    def merged(self, base: Any) -> tuple[Tensor, Tensor | None]:
+        """Return the weight ``(out, in)`` and bias of the adapted layer, in full precision."""
+        down, up, bias = self.factors()
+        weight = torch.addmm(matrix(base).to(up.dtype), up, down)
+        return weight, base.bias if bias is None else base.bias + bias
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        def at_least_float32(tensor: Tensor) -> Tensor:
+            moved = fn(tensor)
+            is_half = moved.dtype in (torch.float16, torch.bfloat16)
+            return tensor.to(moved.device) if is_half else moved
+
+        return super()._apply(at_least_float32, recurse)
+
+
+@dataclass
+class Step:
+    """The optimiser step that is under way."""
+
+    optimizer: torch.optim.Optimizer
+    #: Steps completed before this one.
+    done: int
+    total: int
+    #: Whatever a method keeps here is saved and restored with the optimiser.
+    memory: dict[str, Any] = field(default_factory=dict)
+
+
+class Driven:
+    """Something that acts between optimiser steps."""
+
+    title: ClassVar[str]
+    #: Whether it does its work only in train mode.
+    needs_train_mode: ClassVar[bool] = False
+
+    def begin_step(self, step: Step) -> None:
+        """Prepare for a step, before its first forward pass."""
+
+    def before_update(self, step: Step) -> None:
+        """Act just before the optimiser moves the weights."""
+
+    def after_update(self, step: Step) -> None:
+        """Act just after it, with the gradients unscaled and still in place."""
+
+    def stats(self) -> dict[str, float]:
+        """Return numbers worth logging."""
+        return {}
+
+
+class Method(Driven):
+    """One adapter on one model: its layers' updates, and what they share."""
+
+    update_type: ClassVar[type[Update]]
+    default_targets: ClassVar[tuple[str, ...]] = ("query", "value")
+    #: Whether it learns tasks in turn, and so has a head that can grow.
+    continual: ClassVar[bool] = False
+    mergeable: ClassVar[bool] = True
+
+    def __init__(self, config: Any, model: nn.Module, bases: dict[str, nn.Module]) -> None:
+        self.config, self.model, self.bases = config, model, bases
+        self.updates: dict[str, Any] = {
+            name: self.update_type(config, base, name) for name, base in bases.items()
+        }
+        for update in self.updates.values():
+            update.method = self
+        self.first = next(iter(self.updates.values()))
+        self.head: Any = None
+
+    @property
+    def needs_hooks(self) -> bool:
+        """Whether training it without :func:`adapterbook.attach` would be a mistake."""
+        return False
+
+    @classmethod
+    def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
+        """Wrap the model's calls, once for all adapters. ``active()`` gives the method in use."""
+        return []
+
+    def initialise(self) -> None:
+        """Do the costly part of the set-up, unless loaded weights have made it needless."""
+
+    def on_any_step(self) -> None:
+        """Act at each optimiser step, whether or not hooks are attached."""
+
+    def next_task(self, rank: int | None) -> None:
+        """Close the current task and open another."""
+        raise NotImplementedError
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Return the updates' parameters."""
+        return [p for update in self.updates.values() for p in update.parameters()]

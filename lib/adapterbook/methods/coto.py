@@ -1,0 +1,152 @@
+r"""CoTo: switch adapters on gradually (Zhuang et al., ICML 2025, arXiv 2506.05713).
+
+At each step, block :math:`l` computes :math:`y = Wx + \delta_l \, \Delta W x` with
+:math:`\delta_l \sim \mathrm{Bernoulli}(p)`, where :math:`p` climbs to 1. Nothing is rescaled, and
+what is saved is an ordinary adapter.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor, nn
+
+from adapterbook.errors import InputError, unknown
+from adapterbook.methods.base import Driven, Step
+from adapterbook.methods.bridge import adapted_modules, method_of
+from adapterbook.methods.options import Index, PositiveShare, Share, check_fields
+from adapterbook.methods.targets import block_of
+from adapterbook.methods.wrapping import Wrap
+
+_SCHEDULES: dict[str, Callable[[float], float]] = {
+    "linear": lambda u: u,
+    "sine": lambda u: math.sin(math.pi * u / 2),
+    "exponential": lambda u: math.expm1(u) / math.expm1(1),
+}
+#: LoRA's initialisations that leave the base weights alone. PiSSA and its kin do not.
+_KEEP_BASE = (True, False, "gaussian", "eva", "orthogonal")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CoTo:
+    """CoTo's gates, for a LoRA, DoRA or HiRA model.
+
+    Args:
+        schedule: The shape of the probability's climb.
+        ramp: The share of the run over which it climbs to 1.
+        start: The probability at the first step.
+        group: What shares a gate: all adapted modules of a transformer block, or each module alone.
+        seed: Seeds the draws. By default ``Trainer``'s seed, or 0 in a loop of your own.
+    """
+
+    schedule: Literal["linear", "sine", "exponential"] = "linear"
+    ramp: PositiveShare = 0.75
+    start: Share = 0.0
+    group: Literal["block", "module"] = "block"
+    seed: Index | None = None
+
+    def __post_init__(self) -> None:
+        check_fields(self)
+
+    def probability(self, step: int, total_steps: int) -> float:
+        """Return the chance that a gate is on, once ``step`` steps are done."""
+        climbed = step / math.ceil(round(self.ramp * total_steps, 9))
+        if climbed >= 1:
+            return 1.0
+        return self.start + (1 - self.start) * _SCHEDULES[self.schedule](climbed)
+
+
+def draw(groups: int, p: float, seed: int, step: int) -> np.ndarray:
+    """Draw independent gates, given that at least one is on.
+
+    The first gate that is on follows a truncated geometric law and those after it are free, so
+    nothing is drawn twice, and ``p = 0`` turns on exactly one.
+    """
+    rng = np.random.default_rng([seed, step])
+    odds = (1 - p) ** np.arange(groups, dtype=float)
+    first = rng.choice(groups, p=odds / odds.sum())
+    on = rng.random(groups) < p
+    on[:first], on[first] = False, True
+    return on
+
+
+class Gates(Driven):
+    """CoTo at work on one model. A draw holds for a whole optimiser step."""
+
+    title = "CoTo"
+    needs_train_mode = True
+
+    def __init__(self, model: nn.Module, coto: CoTo) -> None:
+        self.coto, self.p = coto, 1.0
+        self.layers = adapted_modules(model)
+        _check_gateable(model, self.layers)
+        self.groups: dict[str, list[str]] = {}
+        for name in self.layers:
+            group = (block_of(name) or name) if coto.group == "block" else name
+            self.groups.setdefault(group, []).append(name)
+        self.off: set[str] = set()
+        self.wraps = [
+            Wrap(layer, "forward", partial(self._gate, name)) for name, layer in self.layers.items()
+        ]
+
+    def begin_step(self, step: Step) -> None:
+        self.p = self.coto.probability(step.done, step.total)
+        gates = draw(len(self.groups), self.p, self.coto.seed or 0, step.done)
+        groups = zip(self.groups.values(), gates, strict=True)
+        self.off = {name for names, on in groups if not on for name in names}
+
+    def before_update(self, step: Step) -> None:
+        # A gradient that was zeroed in place would let momentum and decay move a skipped adapter.
+        for layer in (self.layers[name] for name in self.off if self.layers[name].training):
+            for name, parameter in layer.named_parameters():
+                if not name.startswith("base_layer."):
+                    parameter.grad = None
+
+    def stats(self) -> dict[str, float]:
+        return {"p": self.p}
+
+    def remove(self) -> None:
+        """Take the gates off."""
+        for wrap in self.wraps:
+            wrap.remove()
+
+    def _gate(self, name: str, forward: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
+        layer = self.layers[name]
+        if layer.training and name in self.off:
+            return layer.base_layer(inputs["x"])
+        return forward(**inputs)
+
+
+@contextmanager
+def switched_off(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
+    """Make the named modules act as their base layers, in train and eval mode alike."""
+    layers = adapted_modules(model)
+    with ExitStack() as stack:
+        for name in names:
+            if name not in layers:
+                raise unknown("adapted module", name, layers)
+            if layers[name].merged:
+                raise InputError("A merged adapter cannot be switched off. Unmerge it first.")
+            stack.callback(Wrap(layers[name], "forward", partial(_skip, layers[name])).remove)
+        yield
+
+
+def _skip(layer: Any, forward: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
+    return layer.base_layer(inputs["x"])
+
+
+def _check_gateable(model: nn.Module, layers: dict[str, Any]) -> None:
+    if not layers or method_of(model) is not None:
+        raise InputError("CoTo gates LoRA, DoRA or HiRA. Use get_peft_model with one of them.")
+    configs = next((m.peft_config for m in model.modules() if hasattr(m, "peft_config")), {})
+    for name in next(iter(layers.values())).active_adapters:
+        start = getattr(configs.get(name), "init_lora_weights", True)  # type: ignore[operator]
+        if start not in _KEEP_BASE:
+            raise InputError(
+                f"init_lora_weights={start!r} moves part of each weight into the adapter, so a "
+                "closed gate would not give the pretrained layer. Use LoRA's default with CoTo."
+            )

@@ -1,0 +1,324 @@
+r"""PFD: route among per-task LoRAs by stored mean features (Cheng et al., ICML 2025).
+
+A layer averages its frozen output over an input's prompt to get :math:`f`, compares that with each
+task's mean :math:`\mu_j`, and computes :math:`y = Wh + \sum_j w_j s_j B_j A_j h` with
+:math:`w = \mathrm{softmax}(\Phi(f, \mu_j))`. Nothing in the router trains.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adapterbook.errors import InputError
+from adapterbook.methods import pfd_calls
+from adapterbook.methods.base import (
+    Method,
+    Update,
+    add_low_rank,
+    distributed,
+    lora_down,
+    matrix,
+    precise,
+)
+from adapterbook.methods.bridge import AdapterConfig, register
+from adapterbook.methods.options import Count, Index, Positive, PositiveShare
+from adapterbook.methods.targets import block_of
+from adapterbook.methods.wrapping import Wrap
+
+
+@dataclass
+class PFDConfig(AdapterConfig):
+    """PFD. A fresh model is in its first task; :func:`next_task` opens each later one.
+
+    ``similarity``, ``top_k``, ``top_p`` and ``temperature`` are read at every call, so they can be
+    changed on a trained model, through ``model.active_peft_config``.
+
+    Args:
+        r: The rank of a task's block. :func:`next_task` can give a later task another.
+        target_modules: By default query and value, which route separately.
+        lora_alpha: A block of rank ``r`` is scaled by ``lora_alpha / r``.
+        similarity: How a feature is compared with a mean. ``"gaussian"`` stores variances as well,
+            so it must be chosen before training.
+        top_k: How many blocks an input may use, or ``None`` for all.
+        top_p: Of those, keep the fewest whose weights reach this sum.
+        temperature: Divides the similarities. It has no effect at ``top_k=1``.
+        layers: The transformer blocks that route, counted from 0, which must be among them. Any
+            other copies the weights of the nearest one below it. By default all route.
+        features: Take features from the ``"adapted"`` model as it runs, or from the ``"base"``
+            model, which costs a second pass over the prompt.
+        detach_old: Let no gradient pass through the old blocks, as in the authors' code.
+    """
+
+    r: Count = 4
+    lora_alpha: Positive = 32.0
+    similarity: Literal["l2", "dot", "cosine", "gaussian"] = "l2"
+    top_k: Count | None = 1
+    top_p: PositiveShare = 1.0
+    temperature: Positive = 1.0
+    layers: list[Index] | None = None
+    features: Literal["adapted", "base"] = "adapted"
+    detach_old: bool = False
+
+
+def similarity(kind: str, features: Tensor, means: Tensor, variances: Tensor) -> Tensor:
+    """Compare ``(batch, 1, n)`` features with ``([batch,] tasks, n)`` means."""
+    if kind == "l2":
+        return -(features - means).norm(dim=-1)
+    if kind == "dot":
+        return (features * means).sum(-1) / math.sqrt(features.shape[-1])
+    if kind == "cosine":
+        return F.cosine_similarity(features, means, dim=-1)
+    if kind != "gaussian" or not variances.numel():
+        raise InputError(
+            f"This adapter cannot route by similarity={kind!r}. Use 'l2', 'dot' or 'cosine', or "
+            "train with 'gaussian' from the start."
+        )
+    spread = variances + 1e-6
+    return -((features - means) ** 2 / spread + (2 * math.pi * spread).log()).sum(-1) / 2
+
+
+def route(scores: Tensor, top_k: int | None, top_p: float, temperature: float) -> Tensor:
+    """Turn ``(batch, tasks)`` similarities into weights that sum to 1."""
+    ranked, order = scores.sort(dim=1, descending=True, stable=True)
+    kept = (ranked[:, :top_k] / temperature).softmax(1)
+    if top_p < 1:
+        kept = F.normalize(kept * (kept.cumsum(1) - kept < top_p), p=1, dim=1)
+    return torch.zeros_like(scores).scatter_(1, order[:, :top_k], kept)
+
+
+class Block(NamedTuple):
+    """What one task owns in one layer."""
+
+    A: Tensor
+    B: Tensor
+    scale: Tensor
+    mean: Tensor
+    variance: Tensor
+    seen: Tensor
+
+
+def split_blocks(state: dict[str, Tensor]) -> list[Block]:
+    """Cut the stored tensors of one layer into its tasks' blocks."""
+    ranks = state["ranks"].tolist()
+    downs = torch.cat([state["old_A"], state["A"]]).split(ranks)
+    ups = torch.cat([state["old_B"], state["B"]], dim=1).split(ranks, dim=1)
+    rest = (state[name] for name in ("scales", "means", "variances", "counts"))
+    return [Block(*parts) for parts in zip(downs, ups, *rest, strict=True)]
+
+
+class PFDUpdate(Update):
+    """One layer's blocks, stacked so that any number cost two products. The last one trains."""
+
+    resizable = ("A", "B", "old_A", "old_B", "ranks", "scales", "means", "variances", "counts")
+    A: Tensor
+    B: Tensor
+    old_A: Tensor  # (q, in)
+    old_B: Tensor  # (out, q)
+    ranks: Tensor  # (tasks,)
+    scales: Tensor  # (tasks,)
+    means: Tensor  # (tasks, out), or (tasks, 0) in a layer that copies another's weights
+    variances: Tensor  # the same, but (tasks, 0) unless the similarity is Gaussian
+    counts: Tensor  # (tasks,)
+
+    def __init__(self, config: PFDConfig, base: nn.Module, name: str) -> None:
+        super().__init__(config, base, name)
+        like = precise(matrix(base).new_empty(0))
+        self.register_buffer("old_A", like.new_zeros(0, matrix(base).shape[1]))
+        self.register_buffer("old_B", like.new_zeros(matrix(base).shape[0], 0))
+        #: The layer whose weights this one uses: itself, if it routes.
+        self.source = name
+        #: Features of the step under way, which join the mean when it ends.
+        self.pending: list[Tensor] = []
+
+    def fresh_block(self, config: PFDConfig, rank: int) -> Block:
+        """Return a block that adds nothing and has seen nothing."""
+        new = self.old_A.new_zeros
+        width = len(self.old_B) if self.source == self.name else 0
+        return Block(
+            lora_down(rank, self.old_A),
+            new(len(self.old_B), rank),
+            new(()) + config.lora_alpha / rank,
+            new(width),
+            new(width if config.similarity == "gaussian" else 0),
+            new((), dtype=torch.long),
+        )
+
+    def blocks(self) -> list[Block]:
+        """Return every task's block."""
+        return split_blocks(self.state_dict())
+
+    def set_blocks(self, blocks: list[Block]) -> None:
+        """Hold these blocks from now on."""
+        like = self.old_A
+        downs, ups, scales, means, variances, counts = (
+            [
+                part.to(like.device, like.dtype if part.is_floating_point() else None)
+                for part in parts
+            ]
+            for parts in zip(*blocks, strict=True)
+        )
+        self.old_A = torch.cat([self.old_A[:0], *downs[:-1]])
+        self.old_B = torch.cat([self.old_B[:, :0], *ups[:-1]], dim=1)
+        self.renew("A", downs[-1].contiguous())
+        self.renew("B", ups[-1].contiguous())
+        self.register_buffer("ranks", torch.tensor([len(A) for A in downs], device=like.device))
+        stacks = {"scales": scales, "means": means, "variances": variances, "counts": counts}
+        for name, parts in stacks.items():
+            self.register_buffer(name, torch.stack(parts))
+
+    def forward(self, base: nn.Module, x: Tensor) -> Tensor:
+        y, call = base(x), pfd_calls.current(self.method)
+        if self.source == self.name and self.name not in call.routes:
+            call.routes[self.name] = self._weigh(call.pool(y, self.name), call)
+        if call.base_only:
+            return y
+        x = x.to(self.A.dtype)
+        if self.name not in call.gates:
+            gate = call.route_of(self.source).to(self.scales) * self.scales
+            rows = len(self.old_A) + len(self.A)
+            call.gates[self.name] = gate.repeat_interleave(self.ranks, dim=1, output_size=rows)
+        gate = pfd_calls.spread(call.gates[self.name], len(x))  # (batch, q)
+        gate = gate.view(len(x), *[1] * (x.ndim - 2), -1)
+        down, up = torch.cat([self.old_A, self.A]), torch.cat([self.old_B, self.B], dim=1)
+        hidden = F.linear(x, down) * gate
+        if self.method.config.detach_old:
+            old = len(self.old_A)
+            hidden = torch.cat([hidden[..., :old].detach(), hidden[..., old:]], dim=-1)
+        return add_low_rank(y, hidden, up)
+
+    def _weigh(self, features: Tensor, call: pfd_calls.Call) -> Tensor:
+        """Return the ``(batch, tasks)`` weights of these ``(batch, out)`` features."""
+        config, features = self.method.config, features.to(self.means.dtype)
+        if not self.means.shape[1]:
+            raise InputError(f"{self.name} has no means. Route in the layers used in training.")
+        if call.learning or self.method.collecting:
+            self.pending.append(features)
+        means, variances, known = self.means, self.variances, self.counts > 0
+        if call.learning:
+            # An example joins the open task's mean before it is routed, but its batch-mates join
+            # only when the step ends. So accumulation and the number of ranks change nothing.
+            means, variances = (m.repeat(len(features), 1, 1) for m in (means, variances))
+            gap, share = features - means[:, -1], 1 / (self.counts[-1] + 1)
+            means[:, -1] += share * gap
+            if variances.numel():
+                variances[:, -1] = (1 - share) * (variances[:, -1] + share * gap**2)
+        known[-1] |= call.learning | ~known.any()
+        scores = similarity(config.similarity, features[:, None], means, variances)
+        if self.method.force is not None:
+            return self.method.force(scores)
+        scores = scores.masked_fill(~known, -math.inf)
+        weights = route(scores, config.top_k, config.top_p, config.temperature)
+        if call.learning:
+            self.method.shares[self.name] = weights[:, -1].mean()
+        return weights
+
+    def take_pending(self, task: int) -> Tensor:
+        """Return the pending features' count, and their first two moments about the mean."""
+        gaps = torch.cat([self.means[:0], *self.pending]) - self.means[task]
+        self.pending = []
+        return torch.cat([gaps.new_tensor([len(gaps)]), gaps.sum(0), gaps.square().sum(0)])
+
+    def absorb(self, sums: Tensor, task: int) -> None:
+        """Add what :meth:`take_pending` gave, perhaps summed over ranks, to a task's statistics."""
+        first, second = sums[1:].chunk(2)
+        before = self.counts[task].clone()
+        self.counts[task] += sums[0].long()
+        total = self.counts[task].clamp(min=1)
+        self.means[task] += first / total
+        if self.variances.numel():
+            square = (before * self.variances[task] + second) / total
+            self.variances[task] = (square - (first / total) ** 2).clamp(min=0)
+
+    def settle(self) -> None:
+        """Absorb features that no optimiser step has claimed."""
+        if self.pending:
+            self.absorb(self.take_pending(-1), -1)
+
+    def loaded(self) -> None:
+        self.pending = []
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        self.settle()
+        super()._save_to_state_dict(*args)
+
+
+class PFD(Method):
+    """Decides which layers route, and keeps their means."""
+
+    title = "PFD"
+    update_type = PFDUpdate
+    continual = needs_train_mode = True
+    mergeable = False
+
+    def __init__(self, config: PFDConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:
+        super().__init__(config, model, bases)
+        for name, source in _sources(model, list(bases), config.layers).items():
+            update = self.updates[name]
+            update.source = source
+            update.set_blocks([update.fresh_block(config, config.r)])
+        self.routers = [update for update in self.updates.values() if update.source == update.name]
+        #: The weight that the open block got in the last training batch, by layer.
+        self.shares: dict[str, Tensor] = {}
+        #: Set by ``pfd_tasks``: weights to impose, a list of calls, and whether means are refitted.
+        self.force: Callable[[Tensor], Tensor] | None = None
+        self.log: list[dict[str, Tensor]] | None = None
+        self.collecting = False
+
+    @classmethod
+    def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
+        return pfd_calls.Calls(model, active).wraps
+
+    def on_any_step(self) -> None:
+        self.absorb(-1)
+
+    def absorb(self, task: int) -> None:
+        """Add the pending features of all ranks to a task's means, in one reduction."""
+        sums = [router.take_pending(task) for router in self.routers]
+        if distributed():
+            dist.all_reduce(flat := torch.cat(sums))
+            sums = list(flat.split([len(part) for part in sums]))
+        for router, part in zip(self.routers, sums, strict=True):
+            router.absorb(part, task)
+
+    def next_task(self, rank: int | None) -> None:
+        for update in self.updates.values():
+            fresh = update.fresh_block(self.config, rank or self.config.r)
+            blocks = update.blocks()
+            like = {n: torch.zeros_like(getattr(blocks[0], n)) for n in ("mean", "variance")}
+            update.set_blocks([*blocks, fresh._replace(**like)])
+
+    def stats(self) -> dict[str, float]:
+        shares = [float(share) for share in self.shares.values()]
+        return {"own_block_share": sum(shares) / len(shares)} if shares else {}
+
+
+def _sources(model: nn.Module, names: list[str], layers: list[int] | None) -> dict[str, str]:
+    """Give each layer the one whose weights it uses: query from query, value from value."""
+    reader = pfd_calls.prompt_reader(model)
+    path = next(name for name, module in model.named_modules() if module is reader)
+    reading = [name for name in names if not path or name.startswith(f"{path}.")]
+    blocks = list(dict.fromkeys(map(block_of, reading)))
+    if layers is not None and (0 not in layers or max(layers) >= len(blocks)):
+        raise InputError(f"layers must include 0 and stay below {len(blocks)}, not {layers}.")
+    sources: dict[str, str] = {}
+    latest: dict[str, str] = {}
+    for name in [*reading, *(name for name in names if name not in reading)]:
+        role, leaf = name.removeprefix(block_of(name)), name.rpartition(".")[2]
+        if name in reading and (layers is None or blocks.index(block_of(name)) in layers):
+            latest[role] = latest[leaf] = name
+        elif role not in latest and leaf not in latest:
+            raise InputError(
+                f"{name} takes its weights from a {leaf!r} layer that reads the prompt, but no "
+                "such layer routes. Add one to target_modules."
+            )
+        sources[name] = latest.get(role) or latest[leaf]
+    return sources
+
+
+register("PFD", PFDConfig, PFD)

@@ -1,0 +1,157 @@
+"""Drive a method between optimiser steps, through the optimiser's own hooks."""
+
+import warnings
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+
+from adapterbook.errors import InputError
+from adapterbook.methods.base import IN_TRAINING, Driven, Method, Step
+from adapterbook.methods.bridge import adapted_modules, method_of
+from adapterbook.methods.coto import CoTo, Gates
+from adapterbook.methods.options import Count, check
+
+
+class Attachment:
+    """The hooks that :func:`attach` has put on an optimiser.
+
+    Progress is kept in the optimiser's first parameter group, so whatever saves and restores the
+    optimiser resumes the method too.
+    """
+
+    def __init__(self, model: nn.Module, optimizer: Any, total: int, coto: CoTo | None) -> None:
+        self._optimizer, self._total = optimizer, total
+        self._layers = list(adapted_modules(model).values())
+        self._gates = None if coto is None else Gates(model, coto)
+        self._driven: Driven | None = self._gates or method_of(model)
+        self._handles = [
+            optimizer.register_step_pre_hook(self._before),
+            optimizer.register_step_post_hook(self._after),
+            optimizer.register_load_state_dict_post_hook(self._begin),
+        ]
+        optimizer.adapterbook = self
+        self._begin()
+
+    def stats(self) -> dict[str, float]:
+        """Return what the method is doing, such as CoTo's probability, for your logs."""
+        return self._driven.stats() if self._driven else {}
+
+    def remove(self) -> None:
+        """Take off the hooks and CoTo's gates."""
+        for handle in [*self._handles, *([self._gates] if self._gates else [])]:
+            handle.remove()
+        if getattr(self._optimizer, "adapterbook", None) is self:
+            del self._optimizer.adapterbook
+
+    def _step(self) -> Step:
+        progress = progress_of(self._optimizer)
+        return Step(self._optimizer, progress["done"], self._total, progress["memory"])
+
+    def _begin(self, *_: Any) -> None:
+        if self._driven:
+            self._driven.begin_step(self._step())
+
+    def _before(self, *_: Any) -> None:
+        if not self._driven:
+            return
+        if self._driven.needs_train_mode and not self._layers[0].training:
+            warnings.warn(
+                f"{self._driven.title} acts only in train mode. Call model.train().", stacklevel=2
+            )
+        self._driven.before_update(self._step())
+
+    def _after(self, *_: Any) -> None:
+        if getattr(self._optimizer, "found_inf", False):
+            return  # a gradient scaler told a fused optimiser to skip this step
+        if self._driven:
+            self._driven.after_update(self._step())
+        progress_of(self._optimizer)["done"] += 1
+        self._begin()
+
+
+def attach(
+    model: nn.Module, optimizer: torch.optim.Optimizer, total_steps: int, coto: CoTo | None = None
+) -> Attachment:
+    """Drive LIFT's refreshes, AdaMSS's freezing or CoTo's gates in a training loop of your own.
+
+    Call it once, before the first forward pass. To resume, load the adapter and the optimiser's
+    state, before or after this call.
+
+    Args:
+        model: A PEFT model.
+        optimizer: The optimiser that trains it.
+        total_steps: The optimiser steps of the whole run, not counting accumulated micro-batches.
+        coto: Gates for a LoRA, DoRA or HiRA model.
+    """
+    check("total_steps", total_steps, Count)
+    if coto is not None and not isinstance(coto, CoTo):
+        raise InputError(f"coto must be an adapterbook.CoTo(), not {coto!r}.")
+    optimizer = unwrapped(optimizer)
+    if (method := method_of(model)) is not None:
+        _check_current(optimizer)
+        if not _holds(optimizer, method):
+            raise InputError(
+                "The optimiser does not train this adapter. Build it from the PEFT model's "
+                "parameters, and load a saved adapter with is_trainable=True."
+            )
+        method.initialise()
+    if (earlier := getattr(optimizer, "adapterbook", None)) is not None:
+        earlier.remove()
+    return Attachment(model, optimizer, total_steps, coto)
+
+
+def unwrapped(optimizer: Any) -> Any:
+    """Return the optimiser inside Accelerate's wrapper, which has no hooks of its own."""
+    while hasattr(optimizer, "optimizer"):
+        optimizer = optimizer.optimizer
+    return optimizer
+
+
+def progress_of(optimizer: Any, done: int = 0) -> dict[str, Any]:
+    """Return the progress stored in an optimiser, which starts at ``done`` if there is none."""
+    return optimizer.param_groups[0].setdefault("adapterbook", {"done": done, "memory": {}})
+
+
+def _holds(optimizer: Any, method: Method) -> bool:
+    own = {id(p) for p in method.parameters() if p.requires_grad}
+    return any(id(p) in own for group in optimizer.param_groups for p in group["params"])
+
+
+def _check_current(optimizer: Any) -> None:
+    if any(hasattr(p, "retired") for group in optimizer.param_groups for p in group["params"]):
+        raise InputError(
+            "This optimiser was built for an earlier task, so it would not train the new one. "
+            "Make a new optimiser, or a new Trainer, after next_task."
+        )
+
+
+def _before_any_step(optimizer: Any, *_: Any) -> None:
+    """Catch the two mistakes that would otherwise look like training."""
+    if not IN_TRAINING:
+        return
+    _check_current(optimizer)
+    if hasattr(optimizer, "adapterbook"):
+        return
+    for method in list(IN_TRAINING):
+        if method.needs_hooks and _holds(optimizer, method):
+            raise InputError(
+                f"{method.title} acts between optimiser steps. Give Trainer "
+                "callbacks=[adapterbook.Callback()], or call "
+                "adapterbook.attach(model, optimizer, total_steps) before your loop."
+            )
+
+
+def _after_any_step(optimizer: Any, *_: Any) -> None:
+    for method in list(IN_TRAINING):
+        if _holds(optimizer, method):
+            IN_TRAINING.discard(method)
+            method.on_any_step()
+
+
+register_optimizer_step_pre_hook(_before_any_step)
+register_optimizer_step_post_hook(_after_any_step)

@@ -1,0 +1,120 @@
+"""Find a model's projections and its task head by role, since their names differ between models."""
+
+import re
+from collections.abc import Iterable
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from adapterbook.errors import InputError, unknown
+
+_PROJECTIONS = {
+    "query": {"q", "q_proj", "q_lin", "q_attn", "query", "query_proj", "to_q", "wq"},
+    "key": {"k", "k_proj", "k_lin", "key", "key_proj", "to_k", "wk"},
+    "value": {"v", "v_proj", "v_lin", "value", "value_proj", "to_v", "wv"},
+}
+_FUSED = {"c_attn", "in_proj", "qkv", "qkv_proj", "query_key_value", "Wqkv"}
+_HEADS = {"classifier", "pre_classifier", "score", "classification_head", "qa_outputs"}
+ROLES = (*_PROJECTIONS, "attention", "mlp")
+
+
+def block_of(name: str) -> str:
+    """Return the path of the transformer block that holds a module, or "" if none does."""
+    inner = re.match(r"(.*\.)?(transformer_)?blocks?\.\d+(?=\.)", name)
+    match = inner or re.match(r"(.*?\.)??\d+(?=\.|$)", name)
+    return match.group() if match else ""
+
+
+def find_heads(model: nn.Module) -> list[str]:
+    """Name the modules that make up the task head. A language-model head is not one."""
+    backbone = getattr(model, "base_model", model)
+    has_head = re.search(r"Classification|QuestionAnswering|MultipleChoice", type(model).__name__)
+    return [
+        name
+        for name, child in model.named_children()
+        if any(True for _ in child.parameters())
+        and (name in _HEADS or (has_head and backbone is not model and child is not backbone))
+    ]
+
+
+def find_targets(
+    model: nn.Module,
+    names: str | Iterable[str] | None = None,
+    default: Iterable[str] = ("query", "value"),
+) -> list[str]:
+    """Resolve ``names`` to the full names of linear layers, in the model's order.
+
+    Args:
+        model: The base model. Its task head is never a target.
+        names: Module names, matched on their last parts as in PEFT, or roles: ``query``, ``key``,
+            ``value``, ``attention`` (all four projections) and ``mlp``. A single string may also
+            be ``all-linear`` or a regular expression.
+        default: The roles to use when ``names`` is ``None``. Where query, key and value are one
+            fused layer, as in GPT-2, the default takes that whole layer.
+
+    Raises:
+        InputError: If a name matches nothing, or asks for a part of a fused layer.
+    """
+    layers = _linear_layers(model)
+    if names is None:
+        found = {name for role in default for name in layers if _has_role(name, role, fused=True)}
+    elif names == "all-linear":
+        output = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        found = {name for name, layer in layers.items() if layer is not output}
+    else:
+        pattern = isinstance(names, str)
+        wanted = [names] if isinstance(names, str) else names
+        found = {name for word in wanted for name in _matches(word, list(layers), pattern)}
+    if not found:
+        raise InputError(
+            f"Found no layers to adapt in {type(model).__name__}. Pass target_modules, "
+            f"choosing from: {', '.join(sorted({_leaf(name) for name in layers})) or '(none)'}."
+        )
+    return [name for name in layers if name in found]
+
+
+def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Every Linear and Conv1D outside the head, seen through any adapters already there."""
+    skipped = tuple(f"{head}." for head in find_heads(model))
+    layers = {}
+    for name, module in model.named_modules():
+        if f"{name}.".startswith(skipped):
+            continue
+        if isinstance(module, nn.MultiheadAttention):  # it never calls its output layer
+            skipped += (f"{name}.",)
+        elif isinstance(layer := getattr(module, "base_layer", module), nn.Linear | Conv1D):
+            layers[name] = layer
+            skipped += (f"{name}.",)
+    return layers
+
+
+def _matches(word: str, layers: list[str], pattern: bool) -> list[str]:
+    found = [name for name in layers if f".{name}".endswith(f".{word}")]
+    found = found or [name for name in layers if _has_role(name, word)]
+    if not found and pattern:
+        try:
+            found = [name for name in layers if re.fullmatch(word, name)]
+        except re.error as error:
+            raise InputError(f"target_modules={word!r} is not a valid pattern: {error}.") from None
+    if found:
+        return found
+    fused = [name for name in layers if _leaf(name) in _FUSED]
+    if fused and any(word in names for names in _PROJECTIONS.values()):
+        raise InputError(
+            f"{word!r} cannot be adapted alone: this model fuses query, key and value in one "
+            f"layer. Target {_leaf(fused[0])!r} to adapt all three."
+        )
+    roles = [role for role in ROLES if any(_has_role(name, role) for name in layers)]
+    raise unknown("target module", word, {*map(_leaf, layers), *roles})
+
+
+def _has_role(name: str, role: str, fused: bool = False) -> bool:
+    if role in _PROJECTIONS:
+        return _leaf(name) in _PROJECTIONS[role] or (fused and _leaf(name) in _FUSED)
+    block = block_of(name)
+    in_attention = re.search(r"attention|attn", name.removeprefix(block), re.IGNORECASE)
+    return bool(block) and role == ("attention" if in_attention else "mlp")
+
+
+def _leaf(name: str) -> str:
+    return name.rpartition(".")[2]

@@ -1,0 +1,48 @@
+"""Put a function around one object's method, and take it off again."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+#: Receives the wrapped method and the call's arguments by name, and returns the call's result.
+Around = Callable[[Callable[..., Any], dict[str, Any]], Any]
+
+
+class Wrap:
+    """Replace ``owner.name`` by ``around``, on this instance alone.
+
+    Unlike a closure, it follows its owner through ``copy.deepcopy``. Unlike a module hook, it can
+    add ``keywords`` to the signature, from which ``Trainer`` decides which columns to keep.
+    """
+
+    def __init__(
+        self, owner: object, name: str, around: Around, keywords: tuple[str, ...] = ()
+    ) -> None:
+        self.owner, self.name = owner, name
+        self.around: Around | None = around
+        self.inner = getattr(owner, name)
+        self.shadows = name in vars(owner)
+        known = inspect.signature(self.inner).parameters
+        keyword = inspect.Parameter.KEYWORD_ONLY
+        added = [inspect.Parameter(k, keyword, default=None) for k in keywords if k not in known]
+        parameters = sorted([*known.values(), *added], key=lambda p: p.kind)
+        self.__signature__ = inspect.Signature(parameters)
+        self.positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
+        setattr(owner, name, self)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.around is None:
+            return self.inner(*args, **kwargs)
+        if len(args) > len(self.positional):
+            return self.around(partial(self.inner, *args), kwargs)
+        return self.around(self.inner, dict(zip(self.positional, args, strict=False), **kwargs))
+
+    def remove(self) -> None:
+        """Stop wrapping. Wraps of one method may be removed in any order."""
+        self.around = None
+        while isinstance(top := vars(self.owner).get(self.name), Wrap) and top.around is None:
+            if top.shadows:
+                setattr(self.owner, self.name, top.inner)
+            else:
+                delattr(self.owner, self.name)
