@@ -4,16 +4,17 @@ import copy
 import json
 
 import pytest
-import tiny
 import torch
 from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from tiny import CONFIGS, CONTINUAL, MODELS, assert_same, logits
 from torch.testing import assert_close
+from transformers.pytorch_utils import Conv1D
 
 import adapterbook as ab
+import tiny
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
+from tiny import CONFIGS, CONTINUAL, MODELS, assert_same, logits
 
 every_method = pytest.mark.parametrize("method", CONFIGS)
 every_model = pytest.mark.parametrize("kind", MODELS)
@@ -160,10 +161,10 @@ def test_checkpointing_changes_no_gradient(method, kind, reentrant, when, tmp_pa
     model.save_pretrained(tmp_path)
     base = tiny.base(kind)
     if when == "before":
-        base.gradient_checkpointing_enable(options)
+        base.activation_checkpointing_enable(options)
     checkpointed = PeftModel.from_pretrained(base, tmp_path, is_trainable=True)
     if when == "after":
-        checkpointed.gradient_checkpointing_enable(options)
+        checkpointed.activation_checkpointing_enable(options)
     batches = tiny.batch(kind, 1, task=0), tiny.batch(kind, 2, size=2, task=2)  # one backward pass
     expected = tiny.gradients(model, *batches)
     assert expected.keys() == tiny.trainable(model).keys()
@@ -174,8 +175,6 @@ def test_checkpointing_changes_no_gradient(method, kind, reentrant, when, tmp_pa
 @mergeable
 @pytest.mark.parametrize("shape", [(8, 8), (12, 8), (8, 12)])
 def test_conv1d_behaves_as_its_linear_twin(method, shape):
-    from transformers.pytorch_utils import Conv1D
-
     linear, conv = torch.nn.Linear(shape[1], shape[0]), Conv1D(*shape)
     conv.weight.data, conv.bias.data = linear.weight.data.T.contiguous(), linear.bias.data.clone()
     x, results = torch.randn(5, shape[1]), []
@@ -216,7 +215,7 @@ def test_damaged_adapters_are_refused(method, tmp_path):
         with pytest.raises(InputError, match=message):
             PeftModel.from_pretrained(base or tiny.base("vit"), tmp_path)
 
-    refuses("does not fit this model: it lacks", tiny.base("vit", layers=3))
+    refuses("Unknown target module", tiny.base("vit", layers=1))
     weights.write_bytes(whole[:-10])
     refuses("adapter_model.safetensors is cut short")
     shape = next(key for key in tensors if key.endswith(".shape"))

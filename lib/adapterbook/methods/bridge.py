@@ -19,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.base import IN_TRAINING, Method, matrix
+from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.heads import GrowingHead
 from adapterbook.methods.options import Count, check_fields
 from adapterbook.methods.targets import find_heads, find_targets
@@ -141,7 +142,7 @@ class Tuner(BaseTuner):
         self.methods: dict[str, Method] = {}
 
     def _post_injection_hook(self, model: nn.Module, config: Any, adapter_name: str) -> None:
-        self.wraps = self.method_type.wrap(model, self.active_method)
+        self.wraps = self.method_type.wrap(model, self.active_method) + connect_checkpoints(model)
 
     def inject_adapter(
         self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
@@ -263,6 +264,11 @@ def adapted_modules(model: nn.Module) -> dict[str, Any]:
     """Return the layers with an adapter, ours or PEFT's, by their names in the base model."""
     layers = ((name, m) for name, m in model.named_modules() if isinstance(m, BaseTunerLayer))
     return {name.split(PREFIX, 1)[-1]: layer for name, layer in layers}
+
+
+def base_of(model: nn.Module) -> nn.Module:
+    """Return the Transformers model inside a PEFT model, however that is wrapped in turn."""
+    return next((m.model for m in model.modules() if isinstance(m, BaseTuner)), model)
 
 
 def head_modules(model: nn.Module, adapter_name: str = "default") -> list[nn.Module]:

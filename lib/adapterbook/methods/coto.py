@@ -17,7 +17,8 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.base import Driven, Step
-from adapterbook.methods.bridge import adapted_modules, method_of
+from adapterbook.methods.bridge import adapted_modules, base_of, method_of
+from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.options import Index, PositiveShare, Share, check_fields
 from adapterbook.methods.targets import block_of
 from adapterbook.methods.wrapping import Wrap
@@ -91,7 +92,7 @@ class Gates(Driven):
         self.off: set[str] = set()
         self.wraps = [
             Wrap(layer, "forward", partial(self._gate, name)) for name, layer in self.layers.items()
-        ]
+        ] + connect_checkpoints(base_of(model))
 
     def begin_step(self, step: Step) -> None:
         self.p = self.coto.probability(step.done, step.total)
@@ -142,9 +143,9 @@ def _skip(layer: Any, forward: Callable[..., Tensor], inputs: dict[str, Any]) ->
 def _check_gateable(model: nn.Module, layers: dict[str, Any]) -> None:
     if not layers or method_of(model) is not None:
         raise InputError("CoTo gates LoRA, DoRA or HiRA. Use get_peft_model with one of them.")
-    configs = next((m.peft_config for m in model.modules() if hasattr(m, "peft_config")), {})
+    configs = getattr(base_of(model), "peft_config", {})
     for name in next(iter(layers.values())).active_adapters:
-        start = getattr(configs.get(name), "init_lora_weights", True)  # type: ignore[operator]
+        start = getattr(configs.get(name), "init_lora_weights", True)
         if start not in _KEEP_BASE:
             raise InputError(
                 f"init_lora_weights={start!r} moves part of each weight into the adapter, so a "

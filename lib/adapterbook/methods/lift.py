@@ -23,7 +23,7 @@ from adapterbook.methods.svd import randomised_svd
 
 @dataclass
 class LiftConfig(AdapterConfig):
-    """LIFT. Train it with AdamW at ``betas=(0.9, 0.95)``, under :class:`Callback` or :func:`attach`.
+    """LIFT. Train it at ``betas=(0.9, 0.95)``, under :class:`Callback` or :func:`attach`.
 
     Args:
         r: The budget: each matrix trains as many entries as a LoRA of this rank has. By default,

@@ -4,7 +4,7 @@ Routes are computed once, from the prompt. They then follow the call wherever it
 the steps of ``generate``, with a cache or an encoder's output, and into recomputed checkpoints.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -14,6 +14,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from transformers.cache_utils import Cache
 
 from adapterbook.errors import InputError
 from adapterbook.methods.base import precise
@@ -119,7 +120,7 @@ class Calls:
             if not call.routes:
                 self._see_prompt(call, forward, inputs)
             output = forward(**inputs)
-            for carrier in _carriers(output, getattr(output, "past_key_values", None)):
+            for carrier in [*_hidden(output), *_caches(output)]:
                 setattr(carrier, _TAG, call.routes)
             return output
 
@@ -129,10 +130,10 @@ class Calls:
         if call.mask is None:  # `generate` may have inferred one from the padding
             call.mask = _prompt_mask(None, inputs.get("attention_mask"), None)
         if call.method.config.features == "base":
-            uncached = {"past_key_values": None, "use_cache": False} if self.causal else {}
+            uncached = {k: v for k, v in inputs.items() if not isinstance(v, Cache)}
             call.base_only = True
             with torch.no_grad():
-                forward(**{**inputs, **uncached})
+                forward(**uncached)
             call.base_only = False
 
     @contextmanager
@@ -148,9 +149,8 @@ class Calls:
             method.log.append(call.routes)
 
     def _open(self, method: Any, inputs: dict[str, Any], given: Any, generating: bool) -> Call:
-        cache = inputs.get("past_key_values")
-        cache = cache if cache is not None and cache.get_seq_length() > 0 else None
-        if carriers := _carriers(inputs.get("encoder_outputs"), cache):
+        filled = [cache for cache in _caches(inputs) if cache.get_seq_length() > 0]
+        if carriers := [*_hidden(inputs.get("encoder_outputs")), *filled]:
             routes = next((getattr(c, _TAG) for c in carriers if hasattr(c, _TAG)), None)
             if routes is None:
                 raise InputError(
@@ -198,10 +198,19 @@ def _checkpoint_in(call: Call, checkpoint: Any, run: Any, *args: Any, **kwargs: 
     return checkpoint(_serving(call)(run), *args, **kwargs)
 
 
-def _carriers(output: Any, cache: Any) -> list[Any]:
-    """The objects that a caller hands back to go on with a call: hidden states, and a cache."""
-    hidden = output[0] if isinstance(output, tuple) else getattr(output, "last_hidden_state", None)
-    return [carrier for carrier in (hidden, cache) if carrier is not None]
+def _parts(bundle: Any) -> list[Any]:
+    """The values in a model's inputs or outputs."""
+    if isinstance(bundle, Mapping):
+        return list(bundle.values())
+    return list(bundle) if isinstance(bundle, tuple | list) else []
+
+
+def _hidden(output: Any) -> list[Tensor]:
+    return [part for part in _parts(output)[:1] if isinstance(part, Tensor)]
+
+
+def _caches(bundle: Any) -> list[Any]:
+    return [part for part in _parts(bundle) if isinstance(part, Cache)]
 
 
 def _prompt_mask(given: Any, attention: Any, labels: Tensor | None) -> Tensor | None:

@@ -1,0 +1,73 @@
+import pytest
+import torch
+import transformers as tf
+
+import tiny
+from adapterbook.errors import InputError
+from adapterbook.methods.targets import block_of, find_heads, find_targets
+
+
+@pytest.mark.parametrize(
+    ("kind", "default", "attention", "mlp"),
+    [
+        ("vit", 4, 8, 4),
+        ("dinov2", 4, 8, 4),
+        ("roberta", 4, 8, 4),
+        ("t5", 12, 24, 8),
+        ("llama", 4, 8, 6),
+        ("gpt2", 2, 4, 4),
+    ],
+)
+def test_roles(kind, default, attention, mlp):
+    model = tiny.base(kind)
+    found = [find_targets(model, names) for names in (None, "attention", ["mlp"], "all-linear")]
+    assert list(map(len, found)) == [default, attention, mlp, attention + mlp]
+    assert set(found[0]) < set(found[1])
+    assert find_heads(model) == ([] if kind in ("t5", "llama", "gpt2") else ["classifier"])
+
+
+def test_names_and_patterns():
+    model, name = tiny.base("llama"), "model.layers.1.self_attn.k_proj"
+    for names in ([name], ["1.self_attn.k_proj"], r".*\.1\..*k_proj"):
+        assert find_targets(model, names) == [name]
+
+
+def test_a_head_with_a_fresh_pooler_is_found_whole():
+    with torch.device("meta"):
+        model = tf.DebertaV2ForSequenceClassification(tf.DebertaV2Config(num_hidden_layers=1))
+    assert find_heads(model) == ["pooler", "classifier"]
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [
+        ("text_model.encoder.layers.3.self_attn.q_proj", "text_model.encoder.layers.3"),
+        ("decoder.block.10.layer.1.EncDecAttention.q", "decoder.block.10"),
+        ("encoder.layers.2.blocks.5.attention.query", "encoder.layers.2.blocks.5"),
+        (
+            "up_blocks.1.attentions.0.transformer_blocks.2.attn1.to_out.0",
+            "up_blocks.1.attentions.0.transformer_blocks.2",
+        ),
+        ("pooler.dense", ""),
+    ],
+)
+def test_blocks(name, block):
+    assert block_of(name) == block
+
+
+def test_one_bad_name_is_an_error_with_a_suggestion():
+    with pytest.raises(InputError, match=r"'v_prj'\. Did you mean 'v_proj'"):
+        find_targets(tiny.base("llama"), ["q_proj", "v_prj"])
+    with pytest.raises(InputError, match="Did you mean 'classifier'"):
+        tiny.adapted("lift", "vit", modules_to_save=["clasifier"])
+    with pytest.raises(InputError, match="Pass target_modules, choosing from: 0"):
+        find_targets(torch.nn.Sequential(torch.nn.Linear(2, 2)))
+
+
+def test_part_of_a_fused_layer_is_refused():
+    with torch.device("meta"):
+        grouped = tf.Phi3ForCausalLM(tf.Phi3Config(num_hidden_layers=1, num_key_value_heads=8))
+    for model, fused in ((tiny.base("gpt2"), "c_attn"), (grouped, "qkv_proj")):
+        for names in (["query", "value"], ["q_proj", "v_proj"]):
+            with pytest.raises(InputError, match=f"Target '{fused}' to adapt all three"):
+                find_targets(model, names)
