@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 
 import nbformat
+import psutil
 
 from adapterbook.runs import Data, Method, Record, Spec, Training
 from fake_training.fake_train import outcome_of
@@ -85,8 +86,15 @@ def snapshot(root):
     return {path: path.read_bytes() for path in paths if path.is_file()}
 
 
+def gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def wait_until(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + 60
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

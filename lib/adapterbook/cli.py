@@ -52,7 +52,7 @@ def _options(
 def run(
     chapters: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[CHAPTER]...", help="Such as tour. With none, all are run."),
+        typer.Argument(metavar="CHAPTER", help="Such as tour. With none, all are run."),
     ] = None,
     scale: Annotated[str | None, typer.Option(metavar="S", help="smoke, cpu or paper.")] = None,
     parameter: Annotated[

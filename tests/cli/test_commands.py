@@ -1,17 +1,20 @@
 import json
+import os
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
 
 import nbformat
+import psutil
 import pytest
 
 import adapterbook.__main__ as entry
 from adapterbook import cli
 from adapterbook.runs import places, stored
 from adapterbook.runs.store import Store
-from toy_book import CELLS, CHECKOUT, record, snapshot, write_notebook
+from toy_book import CELLS, CHECKOUT, gone, record, snapshot, wait_until, write_notebook
 
 pytestmark = pytest.mark.usefixtures("book", "trained")
 TOY = "notebooks/toy.ipynb"
@@ -72,6 +75,8 @@ def test_a_published_chapter_rebuilds_alike_without_training(book, command, trai
 
 
 def test_a_dry_run_lists_and_prices_but_trains_nothing(book, command, trained):
+    needs_results = "lab.tune(lab.spec('lora')).best.outcome.curves['loss']"
+    write_notebook(book / TOY, [*CELLS[:2], needs_results, *CELLS[2:]])
     text = command("run --dry-run -p steps 20")
     assert text.count("coto on generated/images") == 6
     assert "12 runs to train, about 12 min" in text  # 12 runs of 20 steps, at 3 s a step
@@ -87,6 +92,24 @@ def test_a_failed_notebook_stops_no_other_and_leaves_no_output(book, command):
     assert [path.name for path in book.glob("_runs/notebooks/*")] == ["toy.ipynb"]
 
 
+@pytest.mark.parametrize("how", ["interrupt", "kill"])
+def test_a_stopped_command_leaves_no_process_and_no_notebook(book, trained, how):
+    settings = book / "notebooks/toy.yml"
+    settings.write_text(settings.read_text().replace("noisy", "hold"))
+    line = [sys.executable, "-m", "adapterbook", "run"]
+    with subprocess.Popen(line, start_new_session=True) as process:
+        wait_until(trained)
+        family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        if how == "kill":
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGINT)
+        wait_until(lambda: all(map(gone, [process.pid, *family])))
+    assert len(family) >= 2
+    assert process.returncode != 0
+    assert not (book / "_runs/notebooks").exists()
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
@@ -94,7 +117,7 @@ def test_a_failed_notebook_stops_no_other_and_leaves_no_output(book, command):
         ("run -p sedes 2", "Did you mean 'seeds'"),
         ("run -p seeds", "has no value"),
         ("run -p seeds -1", "greater than 0"),
-        ("run -p rank high", "rank takes a value like 4"),
+        ("run --dry-run -p rank high", "rank takes a value like 4"),
         ("run --scale smok", "Did you mean 'smoke'"),
         ("run --scale smoke --publish", "refuses smoke"),
         ("run -p scale smoke --publish", "refuses smoke"),

@@ -23,8 +23,8 @@ def close_figures():
 
 def test_a_summary_shows_every_seed_the_floor_and_the_sizes():
     rows = report.summary([*LORA, *SHAKY])
-    assert list(rows.loc["lora"]) == ["81.0", "80.0, 81.0, 82.0", "10.0", "0.01", "1,234", "5.7"]
-    assert list(rows.loc["lift"])[:2] == ["-", "80.0, diverged, 82.0"]
+    assert list(rows.loc["LoRA"]) == ["81.0", "80.0, 81.0, 82.0", "10.0", "0.01", "1,234", "5.7"]
+    assert list(rows.loc["LIFT"])[:2] == ["-", "80.0, diverged, 82.0"]
     assert list(report.table(SHAKY)["status"]) == ["finished", "diverged", "finished"]
 
 

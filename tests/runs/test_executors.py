@@ -4,7 +4,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import psutil
 import pytest
 
 from adapterbook.errors import InputError
@@ -13,7 +12,7 @@ from adapterbook.runs.job import Job
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
-from toy_book import spec, wait_until
+from toy_book import gone, spec, wait_until
 
 pytestmark = pytest.mark.usefixtures("book", "trained")
 EXECUTORS = {
@@ -38,13 +37,6 @@ def start_owner(run):
 
 def release():
     Path(os.environ["FAKE_TRAINING_LOG"]).with_suffix(".go").touch()
-
-
-def gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("name", EXECUTORS)

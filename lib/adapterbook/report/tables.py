@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterable, Mapping
 import pandas as pd
 
 from adapterbook.errors import InputError, unknown
+from adapterbook.report.style import title
 from adapterbook.runs import Record, Tuning
 
 #: Records by label, as ``Lab.final`` and ``Lab.tune`` return them, or a flat list.
@@ -108,7 +109,7 @@ def summary(runs: Runs, vary: Collection[str] = ()) -> pd.DataFrame:
             )
         scores = part.sort_values("seed", kind="stable")["score"]
         rates = dict.fromkeys(part.loc[part["steps"] > 0, "lr"])
-        rows[label] = {
+        rows[title(str(label))] = {
             f"mean {metric}": _number(scores.mean(skipna=False), ".1f"),
             "each seed": ", ".join(_number(score, ".1f", "diverged") for score in scores),
             "floor": _number(part["floor"].mean(), ".1f"),

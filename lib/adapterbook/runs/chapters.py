@@ -53,6 +53,9 @@ def run_chapters(
         try:
             execution = notebooks.execute(root, path, parameters, session)
             if session.dry_run:
+                if execution.error and any(request.missing for request in execution.requests):
+                    # A cell that needs a missing result must not hide the runs of later cells.
+                    execution = notebooks.execute(root, path, parameters, session, past_errors=True)
                 # The paper's models are too large to load on a CPU merely for an estimate.
                 _list_missing(execution, store, scale != "paper" or bool(gpus()), listed, say)
                 continue
@@ -90,7 +93,7 @@ def _list_missing(
     if any(spec.split == "validation" for spec in missing):
         say("  Tuning may add trials, and may choose other rates than those of the test runs here.")
     if execution.error:
-        say("  The notebook needs these results to go on, so later cells may ask for more runs.")
+        say("  Some cells failed without these results, and may ask for more runs with them.")
 
 
 def _total(costs: Mapping[str, float | str]) -> str:

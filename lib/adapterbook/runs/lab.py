@@ -197,7 +197,8 @@ class Lab:
                 f"Scale: {self.scale}. Model: {model}. Data: {settings.data.name}. "
                 f"Seeds: {settings.seeds}. Device: {self.device}."
             )
-            display({"text/plain": line}, raw=True, metadata={"adapterbook": {"scale": self.scale}})
+            shown = {"text/plain": line, "text/markdown": line}
+            display(shown, raw=True, metadata={"adapterbook": {"scale": self.scale}})
 
 
 def _override(name: str, default: Any, value: Any) -> Any:

@@ -65,7 +65,13 @@ def check_publishable(root: Path, parameters: Mapping[str, Any]) -> None:
         )
 
 
-def execute(root: Path, path: Path, parameters: Mapping[str, Any], session: Session) -> Execution:
+def execute(
+    root: Path,
+    path: Path,
+    parameters: Mapping[str, Any],
+    session: Session,
+    past_errors: bool = False,
+) -> Execution:
     """Run a notebook with those of the parameters that it has, and return it cleaned."""
     notebook = stored.read(root / path)
     stored.drop_injected(notebook)
@@ -99,6 +105,7 @@ def execute(root: Path, path: Path, parameters: Mapping[str, Any], session: Sess
                     extra_arguments=list(_KERNEL),
                     start_timeout=300,
                     iopub_timeout=60,
+                    allow_errors=past_errors,
                 )
         except papermill.PapermillExecutionError as failure:
             error = _translate(failure)

@@ -46,9 +46,9 @@ class Progress:
     def tick(self, ended: Sequence[Job]) -> None:
         """Update the line. A log file gains one every ten seconds."""
         now = time.monotonic()
-        if now < self.shown + (0.4 if self.handle or self.stream.isatty() else 10):
+        due = now >= self.shown + (0.4 if self.handle or self.stream.isatty() else 10)
+        if self.moving and not due:
             return
-        self.shown = now
         over = {id(job) for job in ended}
         sizes = [total_steps(job.spec) + 1 for job in self.jobs]
         shares = [1.0 if id(job) in over else job.fraction() for job in self.jobs]
@@ -59,7 +59,9 @@ class Progress:
         elif self.moving and done > self.moving[1]:
             rate = (done - self.moving[1]) / (now - self.moving[0])
             line += f", about {duration((1 - done) / rate)} left"
-        self._show(line)
+        if due:
+            self.shown = now
+            self._show(line)
 
     def close(self) -> None:
         """Clear the line from a notebook; on a terminal, leave the time taken."""
