@@ -1,6 +1,7 @@
 """Every notebook of the book runs at smoke scale, and is stored clean."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -39,6 +40,14 @@ def test_runs_at_smoke_scale(path, tmp_path):
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=str)
 def test_is_stored_clean(path):
     assert stored.blemishes(stored.read(CHECKOUT / path)) == []
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=str)
+def test_uses_every_parameter(path):
+    notebook = stored.read(CHECKOUT / path)
+    code = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    rest = " ".join(c.source for c in code if c not in stored.tagged(notebook, "parameters"))
+    assert set(stored.parameter_names(notebook)) <= set(re.findall(r"\w+", rest))
 
 
 def test_the_books_records_are_whole_and_hold_no_smoke_run():

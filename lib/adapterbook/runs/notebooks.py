@@ -77,8 +77,9 @@ def execute(
     stored.drop_injected(notebook)
     known = stored.parameter_names(notebook)
     chosen = {name: value for name, value in parameters.items() if name in known}
+    trains = any("Lab(" in cell.source for cell in notebook.cells if cell.cell_type == "code")
     for name in ("scale", *BOOKKEEPING):
-        if "scale" in known and name in parameters and name not in known:
+        if trains and name in parameters and name not in known:
             raise InputError(f"The parameters cell of {path} has no {name}. Add it there.")
 
     error: Exception | None = None
@@ -140,6 +141,8 @@ def publish(execution: Execution, root: Path, path: Path, store: Store) -> Path:
     if stored.fingerprint(stored.read(root / path)) != stored.fingerprint(execution.notebook):
         raise InputError("Not published, because it was edited while it ran. Run it again.")
     for request in execution.requests:
+        if request.spec.device != "cpu":
+            raise InputError("Not published: the book holds CPU runs. Pass `device` to its Lab.")
         if os.path.isabs(request.spec.model):
             raise InputError(f"Not published: {request.spec.model} is a path of this machine.")
     for key in {request.spec.key for request in execution.requests}:
