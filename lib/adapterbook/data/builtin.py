@@ -56,7 +56,7 @@ def sums(task: int) -> Dataset:
     cases = list(product(range(1, 5), range(6, 14), range(1, 5)))
     return Dataset.from_dict(
         {
-            "instruction": [chr(ord("A") + task % 26) * 4] * len(cases),
+            "instruction": [chr(ord("A") + task % 26) * 10] * len(cases),
             "text": [str(digit) * size + "+" + "0" * zeros for digit, size, zeros in cases],
             "answer": [str(digit + task) for digit, _, _ in cases],
         }

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-
 from adapterbook.data import scoring
 from adapterbook.data.task import Task
 from adapterbook.methods.bridge import adapted_modules

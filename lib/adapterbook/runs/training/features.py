@@ -25,7 +25,7 @@ def collate(rows: Sequence[Row]) -> Batch:
 
 
 def read_by(layer: nn.Module, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Run the model, and return what one layer of its head needs of each example, and the logits."""
+    """Run the model. Return what a layer of its head needs of each example, and the logits."""
     seen: list[Tensor] = []
     with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
         logits = model(**batch)["logits"]

@@ -71,7 +71,7 @@ class Head:
         return sum(v.numel() for module in self.modules for v in module.state_dict().values())
 
     def next_task(self, new_classes: int, *, continual: bool) -> None:
-        """Grow the head. Other methods get the frozen rows and masked loss of the continual ones."""
+        """Grow the head. Every method gets the continual ones' frozen rows and masked loss."""
         if continual:
             ab.next_task(self._model, new_classes)
         elif new_classes:

@@ -166,7 +166,7 @@ class Learner:
         return {**self._inputs(rows), "labels": torch.tensor([row["label"] for row in rows])}
 
     def loss(self, net: nn.Module, batch: Batch) -> Tensor:
-        """Return the mean loss of ``net``, which is this learner's, perhaps wrapped by a trainer."""
+        """Return the mean loss of ``net``, which is this learner's as a trainer wrapped it."""
         with self._autocast():
             if self.kind == "generation" and self.encoder.causal:
                 routed = self.spec.method.name == "pfd"

@@ -81,15 +81,25 @@ class PeakMemory:
     resident memory is sampled.
     """
 
+    _settled = 0  # resident bytes after the last sweep
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self._process, self._peak, self._done = psutil.Process(), 0, threading.Event()
 
-    def __enter__(self) -> Self:
+    def _sweep(self) -> None:
+        """Give back what earlier runs left. That is slow, so a few megabytes are overlooked."""
+        resident = self._process.memory_info().rss
+        if self.device.type == "cpu" and abs(resident - PeakMemory._settled) < 2**24:
+            return
         gc.collect()
         if sys.platform == "linux":
             with suppress(AttributeError):  # glibc keeps freed pages unless it is asked
                 ctypes.CDLL(None).malloc_trim(0)
+        PeakMemory._settled = self._process.memory_info().rss
+
+    def __enter__(self) -> Self:
+        self._sweep()
         if self.device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(self.device)
         else:

@@ -80,7 +80,7 @@ class _Run:
         adapting.check(spec)
         probes.check(spec)
         self.tasks = saved.tasks_of(spec)
-        splits = list(dict.fromkeys(["validation", spec.split]))
+        splits: list[str] = list(dict.fromkeys(["validation", spec.split]))
         _check_tasks(spec, self.tasks, splits)
         self.data = describe(self.tasks)
         self.learner = learner = Learner(spec, Problem.of(self.tasks))

@@ -66,7 +66,7 @@ def _open(folder: Path, device: str | None) -> Learner:
             newer = f"{path} has format {version}, and this version reads up to {FORMAT}."
             raise InputError(f"{newer} Upgrade adapterbook.")
         spec, revision = Spec(**about.pop("spec")), about.pop("revision")
-        problem = Problem(**about, classes=[len(about["labels"])] if about["labels"] else [])
+        problem = Problem(**about, classes=(len(about["labels"]),) if about["labels"] else ())
     except (OSError, json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
         raise InputError(f"{path} is missing or damaged. Give a run's adapter folder.") from error
     learner = Learner(spec.but(device=device or spec.device), problem, revision)

@@ -14,6 +14,7 @@ _TEXT = {"vocab_size": 259, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id"
 _SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 # Weights are drawn wider than usual, or the frozen parts would pass on next to nothing.
 _BLOCKS = {**_SHAPE, "initializer_range": 0.15}
+_DECODER = {**_TEXT, **_SHAPE, "initializer_range": 0.25}
 _IMAGE = {**_BLOCKS, "image_size": 16, "patch_size": 8}
 _CONFIGS: dict[str, dict[str, Any]] = {
     "vit": {**_IMAGE, "intermediate_size": 64},
@@ -32,8 +33,8 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "decoder_start_token_id": 1,
         "dropout_rate": 0.0,
     },
-    "llama": {**_TEXT, **_BLOCKS, "intermediate_size": 64, "num_key_value_heads": 1},
-    "gpt2": {**_TEXT, **_BLOCKS, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "llama": {**_DECODER, "intermediate_size": 64, "num_key_value_heads": 1},
+    "gpt2": {**_DECODER, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
 }
 
 

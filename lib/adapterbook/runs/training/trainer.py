@@ -56,7 +56,6 @@ def fit(
             ddp_find_unused_parameters=True,  # CoTo and PFD leave adapters out of a step
             ddp_broadcast_buffers=False,
             logging_steps=1,
-            logging_nan_inf_filter=False,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
@@ -147,6 +146,7 @@ class _Trainer(Trainer):
     def __init__(self, learner: Learner, batches: _MicroBatches, **arguments: Any) -> None:
         super().__init__(model=learner.net, train_dataset=batches, **arguments)
         self.learner = learner
+        self.losses: list[torch.Tensor] = []
         self.model_accepts_loss_kwargs = False
 
     def get_train_dataloader(self) -> DataLoader[dict[str, Any]]:
@@ -155,7 +155,15 @@ class _Trainer(Trainer):
     def compute_loss(self, model: Any, inputs: dict[str, Any], **_: Any) -> torch.Tensor:
         batch = dict(inputs)
         share = batch.pop("share")
-        return self.learner.loss(model, batch) * share
+        loss = self.learner.loss(model, batch) * share
+        self.losses.append(loss.detach())
+        return loss
+
+    def log(self, logs: dict[str, float], *args: Any, **kwargs: Any) -> None:
+        if "loss" in logs:  # the Trainer's own mean counts the steps before a restart too
+            logs["loss"] = self.accelerator.reduce(torch.stack(self.losses).mean(), "mean").item()
+            self.losses.clear()
+        super().log(logs, *args, **kwargs)
 
     def floating_point_ops(self, inputs: Any) -> int:
         return 0  # counting them walks every parameter at every step
