@@ -150,3 +150,11 @@ def test_the_lab_tunes_one_spec_or_several(book):
     (book / "notebooks" / "toy.yml").write_text(unequal)
     with pytest.raises(InputError, match="same number of rates"):
         Lab("toy").tune(lab.specs())
+
+
+def test_a_sequence_is_tuned_on_its_first_task_and_then_run_whole():
+    lab = Lab("toy")
+    found = lab.tune(lab.specs("lora", data={"tasks": 3}, training={"lr": 1}), first_tasks=1)
+    assert {trial.spec.data.first_tasks for trial in found["lora"].trials} == {1}
+    final = lab.final(found)["lora"][0].spec
+    assert (final.data.tasks, final.data.first_tasks, final.training.lr) == (3, None, 0.01)

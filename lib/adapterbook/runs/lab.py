@@ -122,22 +122,35 @@ class Lab:
         return self._run(specs, "training")
 
     @overload
-    def tune(self, specs: Spec, rates: Sequence[float] | None = None) -> Tuning: ...
+    def tune(
+        self, specs: Spec, rates: Sequence[float] | None = None, *, first_tasks: int | None = None
+    ) -> Tuning: ...
     @overload
     def tune(
-        self, specs: Mapping[str, Spec], rates: Sequence[float] | None = None
+        self,
+        specs: Mapping[str, Spec],
+        rates: Sequence[float] | None = None,
+        *,
+        first_tasks: int | None = None,
     ) -> dict[str, Tuning]: ...
     def tune(
-        self, specs: Spec | Mapping[str, Spec], rates: Sequence[float] | None = None
+        self,
+        specs: Spec | Mapping[str, Spec],
+        rates: Sequence[float] | None = None,
+        *,
+        first_tasks: int | None = None,
     ) -> Tuning | dict[str, Tuning]:
         """Choose learning rates on validation data, with equal trials for each method.
 
         Args:
             specs: One spec, or several by label. Several share the workers.
             rates: The grid. By default, each label's ``rates`` in the settings, or the scale's.
+            first_tasks: In a sequence, stop each trial after this many tasks. The tuned spec
+                still has them all.
         """
         if isinstance(specs, Spec):
-            return self.tune({specs.method.name: specs}, rates)[specs.method.name]
+            name = specs.method.name
+            return self.tune({name: specs}, rates, first_tasks=first_tasks)[name]
         settings = self.settings
         grids = {
             label: [float(rate) for rate in rates]
@@ -146,7 +159,7 @@ class Lab:
             for label in specs
         }
         widen = 0 if self._runner.session.dry_run else settings.widen
-        return tune(lambda batch: self._run(batch, "tuning"), specs, grids, widen)
+        return tune(lambda batch: self._run(batch, "tuning"), specs, grids, widen, first_tasks)
 
     def final(
         self, specs: Mapping[str, Spec | Tuning], seeds: int | None = None

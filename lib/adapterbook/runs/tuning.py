@@ -12,8 +12,9 @@ from adapterbook.runs.spec import Spec
 
 @dataclass(frozen=True)
 class Tuning:
-    """The trials of one method, in order of rate."""
+    """A spec as it was given, and its trials in order of rate."""
 
+    base: Spec
     trials: tuple[Record, ...]
 
     @property
@@ -26,13 +27,13 @@ class Tuning:
 
     @property
     def spec(self) -> Spec:
-        """The spec at the best rate."""
-        return self.best.spec
+        """The spec as it was given, at the best rate."""
+        return self.base.but(training=self.base.training.but(lr=self.rate))
 
     @property
     def rate(self) -> float:
         """The best rate."""
-        return self.spec.training.lr
+        return self.best.spec.training.lr
 
     @property
     def at_edge(self) -> bool:
@@ -59,6 +60,7 @@ def tune(
     specs: Mapping[str, Spec],
     grids: Mapping[str, Sequence[float]],
     widen: int,
+    first_tasks: int | None = None,
 ) -> dict[str, Tuning]:
     """Try each spec on its grid of rates, on validation data alone.
 
@@ -70,7 +72,13 @@ def tune(
         specs: One spec for each label.
         grids: The rates for each label.
         widen: The most trials to add for each method.
+        first_tasks: In a sequence, stop each trial after this many tasks.
     """
+
+    def trial(spec: Spec, rate: float) -> Spec:
+        data = spec.data.but(first_tasks=first_tasks) if first_tasks else spec.data
+        return spec.but(split="validation", data=data, training=spec.training.but(lr=rate))
+
     trained = [label for label, spec in specs.items() if spec.training.steps]
     wanted = {
         label: sorted(set(grids[label])) if label in trained else [spec.training.lr]
@@ -85,14 +93,11 @@ def tune(
     trials: dict[str, dict[float, Record]] = {label: {} for label in specs}
     for _ in range(widen + 1):
         pairs = [(label, rate) for label, rates in wanted.items() for rate in rates]
-        batch = [
-            specs[label].but(split="validation", training=specs[label].training.but(lr=rate))
-            for label, rate in pairs
-        ]
+        batch = [trial(specs[label], rate) for label, rate in pairs]
         for (label, rate), record in zip(pairs, run(batch), strict=True):
             trials[label][rate] = record
         tuned = {
-            label: Tuning(tuple(found[rate] for rate in sorted(found)))
+            label: Tuning(specs[label], tuple(found[rate] for rate in sorted(found)))
             for label, found in trials.items()
         }
         if not any(tuning.at_edge for tuning in tuned.values()):
