@@ -192,16 +192,16 @@ class AdaMSSUpdate(Update):
             self.register_buffer(name, value.to(self.basis.device), persistent=False)
 
     def factors(self) -> tuple[Tensor, Tensor, Tensor | None]:
-        down, up = self._stacked()
+        down, up = self.stacked()
         bias = up @ down[:, -1] if down.shape[1] > self.inputs else None
         return down[:, : self.inputs], up, bias
 
     def forward(self, base: nn.Module, x: Tensor) -> Tensor:
-        down, up = self._stacked()
+        down, up = self.stacked()
         bias = down[:, -1] if down.shape[1] > self.inputs else None
         return add_low_rank(base(x), F.linear(x.to(down.dtype), down[:, : self.inputs], bias), up)
 
-    def _stacked(self) -> tuple[Tensor, Tensor]:
+    def stacked(self) -> tuple[Tensor, Tensor]:
         """Return ``B P``, shape ``(q, in [+ 1])``, and ``C``, shape ``(out, q)``."""
         B: Tensor = self.B
         C: Tensor = self.C
