@@ -34,7 +34,14 @@ _CONFIGS: dict[str, dict[str, Any]] = {
         "dropout_rate": 0.0,
     },
     "llama": {**_DECODER, "intermediate_size": 64, "num_key_value_heads": 1},
-    "gpt2": {**_DECODER, "attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0},
+    "gpt2": {
+        **_DECODER,
+        "n_inner": 64,
+        "tie_word_embeddings": False,
+        "attn_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+    },
 }
 
 
