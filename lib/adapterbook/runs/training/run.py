@@ -156,7 +156,7 @@ class _Run:
 
     def _measure(self) -> dict[str, Any]:
         learner, split = self.learner, self.spec.split
-        metrics = {split: self.history.overall[-1]}
+        metrics: dict[str, float] = {split: self.history.overall[-1]}
         if split != "validation":
             with fastest(learner):
                 metrics["validation"] = evaluate(learner, self.exams["validation"])[1]
