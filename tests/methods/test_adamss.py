@@ -223,3 +223,32 @@ def test_importance_after_one_step():
     expected = [B[update.B_owners == k].mean() + C[update.C_owners == k].mean() for k in range(8)]
     step = Step(optimizer, 1, 100, progress_of(optimizer)["memory"])
     assert_close(method_of(model).scores(step), torch.stack(expected))
+
+
+def test_a_decision_resets_the_scores_and_frozen_entries_get_no_gradient():
+    model = tiny.adapted("adamss", "vit", freeze_start=0, freeze_every=0.3)
+    ab.attach(model, optimizer := tiny.adamw(model), 10)
+    tiny.train(model, "vit", 2, optimizer)
+    assert progress_of(optimizer)["memory"]
+    tiny.train(model, "vit", 3, optimizer, start=2)
+    assert not progress_of(optimizer)["memory"]
+    tiny.gradients(model, tiny.batch("vit"))
+    for update in tiny.updates(model):
+        assert_same(update.B.grad != 0, update.active[update.B_owners])
+        assert_same(update.C.grad != 0, update.active[update.C_owners])
+
+
+def test_the_papers_start_is_the_qr_factor():
+    _, update, base = layer(False, basis="per_subspace", subspaces=2, r=2)
+    left, values, right = truncated_svd(base.weight, 6, seed=0)
+    for rows, B, _, P in subspaces(update):
+        first = (P @ ((left * values) @ right)[rows].T @ (left @ left.T)[rows][:, rows])[:, :2]
+        assert_close(B.T @ B @ first, first)
+
+
+def test_kmeans_groups_rows_that_lie_close():
+    torch.manual_seed(0)
+    weight = torch.randn(3, 9).repeat(10, 1) + 0.01 * torch.randn(30, 9)
+    config = ab.AdaMSSConfig(subspaces=3, basis_rank=3, segmentation="kmeans")
+    groups = one_layer(config, weight=weight, bias=False)[1].groups
+    assert_same(groups, groups[:3].repeat(10))

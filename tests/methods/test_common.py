@@ -2,9 +2,12 @@
 
 import copy
 import json
+from functools import cache
 
+import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator
 from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from torch.testing import assert_close
@@ -235,6 +238,7 @@ def test_damaged_adapters_are_refused(method, tmp_path):
     [
         (lambda: ab.LiftConfig(r=0), "r must be a whole number of at least 1 or None, not 0"),
         (lambda: ab.LiftConfig(criterion="principle"), "Did you mean 'principal'"),
+        (lambda: ab.AdaMSSConfig(smoothing=1), "above 0 and below 1"),
         (lambda: ab.AdaMSSConfig(r=1.5), "r must be a whole number"),
         (lambda: ab.AdaMSSConfig(freeze_start=0.9, freeze_end=0.5), "before freeze_end"),
         (lambda: ab.SDLoraConfig(rank_schedule=[4, 0]), "rank_schedule must be a list"),
@@ -269,3 +273,129 @@ def test_other_methods_refuse_to_export(method, tmp_path):
     with pytest.raises(InputError, match="no LoRA form"):
         ab.export_lora(tiny.adapted(method, "vit"), tmp_path / "out")
     assert not (tmp_path / "out").exists()
+
+
+@every_method
+def test_transformers_own_loader(method, tmp_path):
+    model, base = tiny.adapted(method, "llama", tasks=3), tiny.base("llama")
+    tiny.train(model, "llama", 7)
+    model.save_pretrained(tmp_path)
+    base.load_adapter(str(tmp_path))
+    assert_same(logits(base, "llama"), logits(model, "llama"))
+
+
+@every_method
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_accelerates_checkpoints_load_into_a_fresh_model(method, tasks, tmp_path):
+    model, fresh = (
+        tiny.adapted(method, "vit", tasks),
+        get_peft_model(tiny.base("vit"), CONFIGS[method]()),
+    )
+    for twin, move in ((model, Accelerator.save_state), (fresh, Accelerator.load_state)):
+        (accelerator := Accelerator(cpu=True)).prepare(twin)
+        move(accelerator, str(tmp_path))
+    assert_same(fresh.state_dict(), model.state_dict())
+
+
+@every_method
+def test_a_second_wrap_is_refused_and_harms_nothing(method):
+    model = tiny.adapted(method, "vit")
+    config = model.active_peft_config
+    with pytest.raises(InputError, match="already has an adapter"):
+        get_peft_model(model.get_base_model(), ab.LiftConfig(r=3))
+    assert model.active_peft_config is config
+
+
+@every_method
+def test_numpy_options_can_be_saved(method, tmp_path):
+    tiny.adapted(method, "vit", r=np.int64(2)).save_pretrained(tmp_path)
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["r"] == 2
+
+
+@mergeable
+@pytest.mark.parametrize("shape", [(0, 8), (8,), (2, 3, 8)])
+def test_any_shape_of_input_and_changes_in_place(method, shape):
+    model, _, _ = tiny.one_layer(CONFIGS[method]())
+    y = model(torch.ones(shape, dtype=torch.float64)).relu_()
+    y.sum().backward()
+    assert y.shape == (*shape[:-1], 12)
+
+
+#: For each field, a value other than the one in ``tiny.CONFIGS``, and the options that it needs.
+FIELDS = {
+    "lift": {
+        "r": 2,
+        "filter_rank": 3,
+        "refresh_every": 2,
+        "criterion": "magnitude",
+        "svd": "randomised",
+        "seed": (1, {"criterion": "random"}),
+    },
+    "adamss": {
+        "r": 1,
+        "subspaces": "auto",
+        "min_subspaces": (2, {"subspaces": "auto"}),
+        "threshold": (0.9, {"subspaces": "auto", "min_subspaces": 1}),
+        "affinity_power": 2,
+        "segmentation": "kmeans",
+        "basis_rank": 5,
+        "basis": "per_subspace",
+        "init": "random",
+        "allocation": "l1",
+        "target_subspaces": 6,
+        "freeze_start": 0.4,
+        "freeze_end": 0.4,
+        "freeze_every": 0.3,
+        "decay_power": 1,
+        "smoothing": (0.1, {"subspaces": 8, "freeze_every": 0.5, "decay_power": 1}),
+        "seed": (1, {"segmentation": "random"}),
+    },
+    "sd_lora": {
+        "r": 3,
+        "rank_schedule": [2, 1],
+        "alpha_init": 0.5,
+        "reset_alpha": False,
+        "share_alpha": False,
+        "normalise": "product",
+        "normalise_current": True,
+        "distill": (True, {"distill_threshold": 1}),
+        "distill_threshold": (1, {"distill": True}),
+        "distill_fit": (
+            "direction",
+            {"distill": True, "distill_threshold": 1, "reset_alpha": False},
+        ),
+        "mask_old_classes": False,
+    },
+    "pfd": {
+        "r": 3,
+        "lora_alpha": 2,
+        "similarity": "dot",
+        "top_k": 3,
+        "top_p": 0.5,
+        "temperature": 3,
+        "layers": [0],
+        "features": "base",
+        "detach_old": True,
+    },
+}
+
+
+@cache
+def trained_logits(method, options):
+    model, classes = tiny.adapted(method, "vit", tasks=2, **json.loads(options)), (0, 3)
+    if method in CONTINUAL:
+        ab.next_task(model, new_classes=2)
+        classes = (3, 5)
+    tiny.train(model, "vit", 10, classes=classes)
+    return logits(model, "vit")
+
+
+@pytest.mark.parametrize(
+    ("method", "field"),
+    [(m, f) for m, make in CONFIGS.items() for f in type(make()).__annotations__],
+)
+def test_every_option_has_an_effect(method, field):
+    entry = FIELDS[method][field]
+    value, needed = entry if isinstance(entry, tuple) else (entry, {})
+    results = [trained_logits(method, json.dumps(o)) for o in (needed, {**needed, field: value})]
+    assert not torch.allclose(*results, atol=1e-5)

@@ -166,3 +166,22 @@ def test_what_cannot_be_gated_is_refused():
     for model, message in [(pissa, "pissa"), (tiny.adapted("lift", "vit"), "gates LoRA, DoRA")]:
         with pytest.raises(InputError, match=message):
             ab.attach(model, tiny.adamw(model), 10, coto=ab.CoTo())
+
+
+def test_the_ramp_and_the_seed_matter():
+    assert ab.CoTo(ramp=0.5).probability(25, 100) == 0.5
+    states = []
+    for seed in (0, 1):
+        tiny.train(model := stock(), "vit", 4, coto=ab.CoTo(seed=seed))
+        states.append(logits(model, "vit"))
+    assert not torch.equal(*states)
+
+
+def test_the_gates_of_an_interrupted_run_do_not_outlive_it():
+    model, inputs = stock(), tiny.batch("vit")
+    for seed in range(3):  # as when a notebook's cell is run again
+        ab.attach(model, tiny.adamw(model), 100, coto=ab.CoTo(seed=seed))
+        assert len(tiny.gradients(model, inputs)) == 4
+    with pytest.warns(UserWarning, match="earlier CoTo run"):
+        tiny.adamw(model).step()
+    assert len(tiny.gradients(model, inputs)) == 16

@@ -1,5 +1,7 @@
 """The growing head of SD-LoRA and PFD."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -29,15 +31,20 @@ def three_tasks(method, kind, base=None, **options):
 def test_old_rows_never_move(method, kind):
     model = three_tasks(method, kind)
     head = method_of(model).head
-    before = [(layer.weight.detach(), layer.bias.detach()) for layer in head.layers]
+    before = tiny.snapshot(model.classifier.modules_to_save.default)
+    weight, bias = head.output.weight.detach(), head.output.bias.detach()
     ab.next_task(model, new_classes=4)
     fresh = head.output.weight[7:].detach()
     assert fresh.abs().max() <= (3 / fresh.shape[1]) ** 0.5
     assert not head.output.bias[7:].any()
+    with model.disable_adapter():  # leaving this turns every parameter of the head on
+        pass
     tiny.train(model, kind, 3, classes=(7, 11))
-    for layer, (weight, bias) in zip(head.layers, before, strict=True):
-        assert_same((layer.weight[: len(weight)], layer.bias[: len(bias)]), (weight, bias))
+    assert_same((head.output.weight[:7], head.output.bias[:7]), (weight, bias))
     assert not torch.equal(head.output.weight[7:], fresh)
+    assert sum("classifier" in name for name in tiny.trainable(model)) == 2
+    if kind == "roberta":
+        assert_same(model.classifier.dense.weight, before["dense.weight"])
 
 
 @pytest.mark.parametrize("kind", ["vit", "roberta"])
@@ -52,10 +59,13 @@ def test_a_grown_head_survives_every_way_of_loading(method, kind, tmp_path):
     resumed.load_adapter(tmp_path / "adapter", "default")
     copied.load_state_dict(model.state_dict())
     loaded = PeftModel.from_pretrained(tiny.base(kind), tmp_path / "adapter")
-    for other in (resumed, copied, loaded):
+    auto = type(base).from_pretrained(tmp_path / "adapter")
+    for other in (resumed, copied, loaded, auto):
+        assert len(other.config.id2label) == 7
         assert_same(logits(other, kind), expected)
     if kind == "vit":
         assert_same(logits(AutoPeftModel.from_pretrained(tmp_path / "adapter"), kind), expected)
+    assert copy.deepcopy(loaded).unload().config.num_labels == 3
     with loaded.disable_adapter():
         assert_same(logits(loaded, kind), logits(tiny.base(kind), kind))
     for going_on in (model, loaded):  # the second was loaded for inference
@@ -98,3 +108,14 @@ def test_new_classes_need_a_head_and_a_refusal_changes_nothing(method):
     with pytest.raises(InputError, match="classification head"):
         ab.next_task(model, new_classes=2)
     assert_same(model.state_dict(), before)
+
+
+def test_the_first_task_counts_accumulated_examples_as_later_ones_do(method):
+    model, inputs = tiny.adapted(method, "roberta").train(), tiny.batch("roberta")
+    assert_close(model(**inputs, num_items_in_batch=8).loss, model(**inputs).loss / 2)
+
+
+def test_a_grown_head_refuses_soft_or_multiple_labels(method):
+    model = three_tasks(method, "vit")
+    with pytest.raises(InputError, match="one whole class number"):
+        model(**{**tiny.batch("vit"), "labels": torch.ones(4, 7)})

@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import adapterbook as ab
 import tiny
+from adapterbook.methods.base import Step
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.lift import largest, low_rank
 from adapterbook.methods.sparse import sampled_product
@@ -189,3 +190,12 @@ def test_the_usual_beta2_draws_a_warning():
     loss(model, 0).backward()
     with pytest.warns(UserWarning, match="beta2=0.999"):
         optimizer.step()
+
+
+@pytest.mark.parametrize(
+    ("total", "expected"), [(50, [11, 22, 33, 44]), (2100, range(400, 2001, 400))]
+)
+def test_the_automatic_interval(total, expected):
+    lift = one_layer(ab.LiftConfig())[1].method
+    steps = (Step(None, done, total) for done in range(total))
+    assert [step.done + 2 for step in steps if lift._refreshes_after(step)] == list(expected)

@@ -234,6 +234,8 @@ def test_a_stock_lora_joins_once_it_has_means():
 
 def test_classifiers_join_with_their_classes():
     first, second = (trained_apart("vit", task, top_k=1) for task in range(2))
+    with pytest.raises(InputError, match="head is untrained"):
+        ab.combine(get_peft_model(tiny.base("vit"), ab.PFDConfig()), first, head="keep")
     expected = logits(second, "vit", task=1)
     with pytest.raises(InputError, match="head='append'"):
         ab.combine(first, second)
@@ -257,3 +259,34 @@ def test_adapters_that_do_not_fit_are_refused_and_nothing_changes():
     with pytest.raises(InputError, match="saw no data"):
         ab.fit_means(model, [])
     assert_same(model.state_dict(), before)
+
+
+def test_an_rslora_joins_at_its_own_scale():
+    other = get_peft_model(tiny.base("llama"), LoraConfig(r=4, lora_alpha=6, use_rslora=True))
+    model = ab.combine(trained_apart("llama", 0), other)
+    assert tiny.updates(model)[0].scales.tolist() == [2, 3]
+
+
+def test_fitting_replaces_the_means_and_needs_no_decoder():
+    model, inputs = trained_apart("t5", 0), tiny.batch("t5", task=2)
+    ab.fit_means(model, [{name: inputs[name] for name in ("input_ids", "attention_mask")}])
+    once = get_peft_model(tiny.base("t5"), ab.PFDConfig())
+    ab.fit_means(once, [inputs])
+    assert_close(*((u.means, u.counts) for u in (tiny.updates(m)[0] for m in (model, once))))
+
+
+def test_an_example_joins_the_open_variance_too():
+    model, update, base = three_blocks(similarity="gaussian", temperature=20)
+    x = random(1, 4, 8, seed=9)
+    with routing(model) as calls:
+        model.train()(x)
+    update.settle()
+    scores = similarity("gaussian", base(x).mean(1)[:, None], update.means, update.variances)
+    assert_close(calls[0]["0"], (scores / 20).softmax(1))
+
+
+def test_top_one_gives_exactly_the_nearest_blocks_output():
+    model, update, base = three_blocks()
+    model.active_peft_config.top_k = 1
+    x, block = random(5, 4, 8, seed=1).mean(0, keepdim=True) + 1, update.blocks()[1]
+    assert_close(model(x), base(x) + block.scale * x @ block.A.T @ block.B.T)

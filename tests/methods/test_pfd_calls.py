@@ -122,3 +122,27 @@ def test_training_with_no_known_prompt_is_refused():
     with model.disable_adapter():
         plain = model(input_ids=inputs["input_ids"], prompt_mask=inputs["attention_mask"]).logits
     assert_same(plain, tiny.base("llama")(inputs["input_ids"]).logits)
+
+
+def test_only_what_precedes_the_first_answer_is_prompt():
+    model, ids = pfd("llama"), torch.arange(3, 10)[None]
+    with routing(model) as calls:
+        model(ids, labels=ids.masked_fill((ids < 5) | (ids == 8), -100))
+        model(ids[:, :2])
+    assert_close(*calls)
+
+
+def test_guessed_tokens_are_not_prompt():
+    model, ids = pfd("gpt2"), torch.tensor([[3, 9, 10, 11, 3, 9]])
+    with routing(model) as calls:
+        for options in ({}, {"prompt_lookup_num_tokens": 3}):
+            model.generate(ids, max_new_tokens=4, **options)
+    assert_close(*calls)
+
+
+def test_shared_prefixes_and_packed_batches_are_refused():
+    model, ids = pfd("llama"), torch.arange(3, 9)[None]
+    with pytest.raises(InputError, match="cached prefix"):
+        model.generate(ids, cache=model(ids[:, :3]).cache, max_new_tokens=1)
+    with pytest.raises(InputError, match="instead of packing"):
+        model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))

@@ -87,6 +87,7 @@ def test_one_alpha_serves_all_layers_and_gets_their_summed_gradient():
     assert_close(grad, expected, atol=1e-4, rtol=1e-4)
     separate = tiny.adapted("sd_lora", "llama", tasks=3, share_alpha=False)
     assert sum(key.endswith("alpha") for key in separate.state_dict()) == 4
+    assert sum(key.endswith("alpha") for key in tiny.gradients(separate, tiny.batch("llama"))) == 4
 
 
 def test_alpha_is_reset_or_carried_over():

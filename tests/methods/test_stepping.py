@@ -152,10 +152,14 @@ def test_an_optimiser_or_trainer_of_an_earlier_task_is_refused(method, tmp_path)
             again()
 
 
-def test_training_in_eval_mode_draws_a_warning():
-    model, coto = build("coto")
-    ab.attach(model.eval(), optimizer := tiny.adamw(model), 10, coto=coto)
-    with pytest.warns(UserWarning, match="CoTo acts only in train mode"):
+@pytest.mark.parametrize("case", ["coto", "sd_lora", "pfd"])
+def test_training_in_eval_mode_draws_a_warning(case):
+    model, coto = build(case)
+    optimizer = tiny.adamw(model.eval())
+    if coto:
+        ab.attach(model, optimizer, 10, coto=coto)
+    model(**tiny.batch("llama")).loss.backward()
+    with pytest.warns(UserWarning, match="acts only in train mode"):
         optimizer.step()
 
 

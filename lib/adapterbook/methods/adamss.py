@@ -27,7 +27,7 @@ from adapterbook.methods.base import (
     precise,
 )
 from adapterbook.methods.bridge import AdapterConfig, register
-from adapterbook.methods.options import Count, Index, Positive, PositiveShare, Share
+from adapterbook.methods.options import Count, Decay, Index, Positive, PositiveShare, Share
 from adapterbook.methods.svd import truncated_svd
 
 
@@ -72,7 +72,7 @@ class AdaMSSConfig(AdapterConfig):
     freeze_end: PositiveShare = 0.95
     freeze_every: PositiveShare = 0.1
     decay_power: Positive = 3.0
-    smoothing: Share = 0.85
+    smoothing: Decay = 0.85
     seed: Index = 0
 
     def __post_init__(self) -> None:
@@ -164,7 +164,7 @@ class AdaMSSUpdate(Update):
                 down = torch.randn(down.shape, generator=stream).to(down)
             downs.append(down)
         self.basis, self.groups = basis.contiguous().clone(), groups.int()
-        self.ranks, self.widths = groups.new_tensor([d.shape for d in downs]).T.contiguous()
+        self.ranks, self.widths = (groups.new_tensor([d.shape[i] for d in downs]) for i in (0, 1))
         self.rotations = torch.stack(rotations) if rotations else self.rotations
         self.active = torch.ones_like(self.ranks, dtype=torch.bool)
         self.B.data = torch.cat([down.flatten() for down in downs])

@@ -15,8 +15,8 @@ from transformers.pytorch_utils import Conv1D
 from adapterbook.errors import InputError
 from adapterbook.methods.wrapping import Wrap
 
-#: The methods that have taken part in a forward pass with gradients.
-IN_TRAINING: "WeakSet[Method]" = WeakSet()
+#: The methods that have taken part in a forward pass with gradients since their last step.
+IN_TRAINING: "WeakSet[Driven]" = WeakSet()
 
 
 def matrix(layer: Any) -> Tensor:
@@ -58,12 +58,16 @@ class Resizable(nn.Module):
     resizable: ClassVar[tuple[str, ...]] = ()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name in self.resizable:
-            own, saved = getattr(self, name, None), state.get(prefix + name)
-            if own is not None and saved is not None and own.shape != saved.shape:
+        mine = any(prefix + name in state for name in self._parameters)
+        for name in self.resizable if mine else ():
+            if (own := getattr(self, name, None)) is None:
+                continue
+            if not own.numel():  # Accelerate leaves empty tensors out of its checkpoints
+                state.setdefault(prefix + name, own)
+            if (saved := state.get(prefix + name, own)).shape != own.shape:
                 own.data, own.grad = own.new_empty(saved.shape), None
         super()._load_from_state_dict(state, prefix, *args)
-        if any(prefix + name in state for name in self.resizable):
+        if mine:
             self.loaded()
 
     def loaded(self) -> None:
@@ -133,6 +137,18 @@ class Driven:
     title: ClassVar[str]
     #: Whether it does its work only in train mode.
     needs_train_mode: ClassVar[bool] = False
+    #: The base model.
+    model: nn.Module
+
+    def parameters(self) -> list[nn.Parameter]:
+        """Return the parameters that it concerns."""
+        raise NotImplementedError
+
+    def on_any_step(self) -> None:
+        """Act after each step of an optimiser that trains it, whether or not that has hooks."""
+
+    def on_missing_hooks(self) -> None:
+        """Act before a step of an optimiser that trains it and has no hooks."""
 
     def begin_step(self, step: Step) -> None:
         """Prepare for a step, before its first forward pass."""
@@ -172,6 +188,14 @@ class Method(Driven):
         """Whether training it without :func:`adapterbook.attach` would be a mistake."""
         return False
 
+    def on_missing_hooks(self) -> None:
+        if self.needs_hooks:
+            raise InputError(
+                f"{self.title} acts between optimiser steps. Give Trainer "
+                "callbacks=[adapterbook.Callback()], or call "
+                "adapterbook.attach(model, optimizer, total_steps) before your loop."
+            )
+
     @classmethod
     def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
         """Wrap the model's calls, once for all adapters. ``active()`` gives the method in use."""
@@ -180,13 +204,9 @@ class Method(Driven):
     def initialise(self) -> None:
         """Do the costly part of the set-up, unless loaded weights have made it needless."""
 
-    def on_any_step(self) -> None:
-        """Act at each optimiser step, whether or not hooks are attached."""
-
     def next_task(self, rank: int | None) -> None:
         """Close the current task and open another."""
         raise NotImplementedError
 
     def parameters(self) -> list[nn.Parameter]:
-        """Return the updates' parameters."""
         return [p for update in self.updates.values() for p in update.parameters()]

@@ -3,17 +3,24 @@
 import copy
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from peft import PeftConfig, get_peft_model_state_dict, load_peft_weights, mapping
+from peft import (
+    PeftConfig,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    mapping,
+    set_peft_model_state_dict,
+)
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
@@ -23,6 +30,7 @@ from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.heads import GrowingHead
 from adapterbook.methods.options import Count, check_fields
 from adapterbook.methods.targets import find_heads, find_targets
+from adapterbook.methods.wrapping import Wrap
 
 FORMAT_VERSION = 1
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -44,6 +52,7 @@ class AdapterConfig(PeftConfig):
         super().__post_init__()
         self.peft_type = self.key
         check_fields(self, skip=frozenset(field.name for field in fields(PeftConfig)))
+        self.check_kwargs(format_version=self.format_version)
 
     @classmethod
     def check_kwargs(cls, **saved: Any) -> dict[str, Any]:
@@ -65,6 +74,7 @@ class AdaptedLayer(nn.Module, BaseTunerLayer):
     """A frozen linear layer with its named updates, of which one is active."""
 
     adapter_layer_names = ("ab_update",)
+    active_adapters: list[str]
 
     def __init__(self, base: nn.Module) -> None:
         super().__init__()
@@ -91,7 +101,11 @@ class AdaptedLayer(nn.Module, BaseTunerLayer):
             for update in self.updates().values():
                 if torch.is_grad_enabled():
                     IN_TRAINING.add(update.method)
-                return update(self.base_layer, x if x.ndim > 1 else x[None]).view(*x.shape[:-1], -1)
+                return (
+                    update(self.base_layer, x[None])[0]
+                    if x.ndim == 1
+                    else update(self.base_layer, x)
+                )
         return self.base_layer(x)
 
     @torch.no_grad()
@@ -137,12 +151,30 @@ class Tuner(BaseTuner):
     prefix = "ab_update"
     tuner_layer_cls = AdaptedLayer
     method_type: ClassVar[type[Method]]
+    methods: dict[str, Method]
 
-    def _pre_injection_hook(self, model: nn.Module, config: Any, adapter_name: str) -> None:
-        self.methods: dict[str, Method] = {}
-
-    def _post_injection_hook(self, model: nn.Module, config: Any, adapter_name: str) -> None:
+    def __init__(self, model: nn.Module, config: Any, adapter_name: str, **options: Any) -> None:
+        if hasattr(model, "peft_config"):  # PEFT would overwrite that adapter's config
+            raise InputError(
+                "This model already has an adapter. Start from a plain base model, or use the "
+                "PEFT model's add_adapter or load_adapter."
+            )
+        vars(self)["methods"] = {}
+        super().__init__(model, config, adapter_name, **options)
         self.wraps = self.method_type.wrap(model, self.active_method) + connect_checkpoints(model)
+        if isinstance(config, PeftConfig) and hasattr(model, "_load_pretrained_model"):
+            load = partial(self._load_for_transformers, adapter_name)
+            self.wraps.append(Wrap(model, "_load_pretrained_model", load))
+
+    def _load_for_transformers(self, name: str, load: Callable[..., Any], inputs: Any) -> Any:
+        """Load through PEFT first, since Transformers' own loader neither checks nor resizes."""
+        state = dict(inputs.get("state_dict") or {})
+        for file in inputs.get("checkpoint_files") or ():
+            _check_weights(Path(file).parent)
+            state |= load_file(file)
+        state = {key.removeprefix(PREFIX): tensor for key, tensor in state.items()}
+        set_peft_model_state_dict(self.model, state, name)
+        return load(**inputs)
 
     def inject_adapter(
         self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
@@ -180,8 +212,8 @@ class Tuner(BaseTuner):
             if saved and re.search(rf"(^|\.)({saved})($|\.)", name):
                 continue
             layer = modules[name]
-            if isinstance(layer, BaseTunerLayer) and not (self.methods and not layer.merged):
-                raise InputError(f"{name} already has an adapter. Start from a plain base model.")
+            if isinstance(layer, BaseTunerLayer) and layer.merged:
+                raise InputError("Another adapter is merged. Call unmerge_adapter() first.")
             bases[name] = base = getattr(layer, "base_layer", layer)
             if base.weight.dtype not in _FLOATS or hasattr(base.weight, "quant_state"):
                 raise InputError(f"{name} is quantised. {refusal}")
@@ -198,7 +230,7 @@ class Tuner(BaseTuner):
 
     def active_method(self) -> Method | None:
         """Return the method that a forward pass would use."""
-        layers = (layer for layer in self.probe if not layer.disable_adapters)
+        layers: Any = (layer for layer in self.probe if not layer.disable_adapters)
         return next((u.method for layer in layers for u in layer.updates().values()), None)
 
     def _is_active(self, method: Method) -> bool:
@@ -222,9 +254,9 @@ class Tuner(BaseTuner):
         model = super()._unload_and_optionally_merge(merge=merge, **kwargs)
         for wrap in self.wraps:
             wrap.remove()
-        for name, method in self.methods.items():
-            if method.head is not None:
-                method.head.release(keep=merge and name in kept)
+        for name in sorted(self.methods, key=lambda name: name in kept):
+            if (head := self.methods[name].head) is not None:
+                head.release(keep=merge and name in kept)
         if merge:
             _report_rounding(layers)
         return model
@@ -254,7 +286,9 @@ class Tuner(BaseTuner):
 def register(key: str, config_type: type[AdapterConfig], method_type: type[Method]) -> None:
     """Make a method known to ``get_peft_model`` and to PEFT's loaders."""
     config_type.key = key = f"ADAPTERBOOK_{key}"
-    tuner = type(f"{method_type.__name__}Model", (Tuner,), {"method_type": method_type})
+    name = f"{method_type.__name__}Model"
+    tuner = type(name, (Tuner,), {"method_type": method_type, "__module__": __name__})
+    globals()[name] = tuner  # so that a model can be sent to another process
     mapping.PEFT_TYPE_TO_CONFIG_MAPPING[key] = config_type
     mapping.PEFT_TYPE_TO_TUNER_MAPPING[key] = tuner
     mapping.PEFT_TYPE_TO_PREFIX_MAPPING[key] = Tuner.prefix

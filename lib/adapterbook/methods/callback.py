@@ -7,15 +7,15 @@ from transformers.trainer_callback import TrainerCallback
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of
-from adapterbook.methods.coto import CoTo
+from adapterbook.methods.coto import CoTo, remove_gates
 from adapterbook.methods.stepping import Attachment, attach, progress_of, unwrapped
 
 
 class Callback(TrainerCallback):
     """Drive LIFT's refreshes, AdaMSS's freezing or CoTo's gates in ``Trainer``.
 
-    It is harmless on any other model. What the method is doing is added to the logs, under keys
-    that start with ``adapterbook/``.
+    It is harmless on any other model. What the method is doing is added to ``state.log_history``,
+    under keys that start with ``adapterbook/``. Only later callbacks see them in their logs.
 
     Args:
         coto: Gates for a LoRA, DoRA or HiRA model.
@@ -28,6 +28,7 @@ class Callback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, optimizer, coto = kwargs["model"], unwrapped(kwargs["optimizer"]), self._coto
         if coto is None and method_of(model) is None:
+            remove_gates(model)
             return
         if args.n_gpu > 1 or args.fsdp or args.deepspeed:
             raise InputError(

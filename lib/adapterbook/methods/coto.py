@@ -6,6 +6,7 @@ what is saved is an ordinary adapter.
 """
 
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -16,7 +17,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.methods.base import Driven, Step
+from adapterbook.methods.base import IN_TRAINING, Driven, Step
 from adapterbook.methods.bridge import adapted_modules, base_of, method_of
 from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.options import Index, PositiveShare, Share, check_fields
@@ -82,7 +83,7 @@ class Gates(Driven):
     needs_train_mode = True
 
     def __init__(self, model: nn.Module, coto: CoTo) -> None:
-        self.coto, self.p = coto, 1.0
+        self.coto, self.p, self.model = coto, 1.0, base_of(model)
         self.layers = adapted_modules(model)
         _check_gateable(model, self.layers)
         self.groups: dict[str, list[str]] = {}
@@ -92,13 +93,24 @@ class Gates(Driven):
         self.off: set[str] = set()
         self.wraps = [
             Wrap(layer, "forward", partial(self._gate, name)) for name, layer in self.layers.items()
-        ] + connect_checkpoints(base_of(model))
+        ] + connect_checkpoints(self.model)
+        vars(self.model)["coto_gates"] = self
+
+    def parameters(self) -> list[nn.Parameter]:
+        return [parameter for layer in self.layers.values() for parameter in layer.parameters()]
+
+    def on_missing_hooks(self) -> None:
+        self.remove()
+        warnings.warn(
+            "This step ran behind the gates of an earlier CoTo run, which are now removed.",
+            stacklevel=4,
+        )
 
     def begin_step(self, step: Step) -> None:
         self.p = self.coto.probability(step.done, step.total)
         gates = draw(len(self.groups), self.p, self.coto.seed or 0, step.done)
         groups = zip(self.groups.values(), gates, strict=True)
-        self.off = {name for names, on in groups if not on for name in names}
+        self.off = {name for names, on in groups if self.wraps and not on for name in names}
 
     def before_update(self, step: Step) -> None:
         # A gradient that was zeroed in place would let momentum and decay move a skipped adapter.
@@ -114,12 +126,23 @@ class Gates(Driven):
         """Take the gates off."""
         for wrap in self.wraps:
             wrap.remove()
+        self.wraps, self.off = [], set()
+        IN_TRAINING.discard(self)
+        if vars(self.model).get("coto_gates") is self:
+            del self.model.coto_gates
 
     def _gate(self, name: str, forward: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
         layer = self.layers[name]
+        IN_TRAINING.add(self)
         if layer.training and name in self.off:
             return layer.base_layer(inputs["x"])
         return forward(**inputs)
+
+
+def remove_gates(model: nn.Module) -> None:
+    """Take off any gates that an earlier run, perhaps an interrupted one, has left on a model."""
+    if (gates := vars(base_of(model)).get("coto_gates")) is not None:
+        gates.remove()
 
 
 @contextmanager
@@ -143,6 +166,11 @@ def _skip(layer: Any, forward: Callable[..., Tensor], inputs: dict[str, Any]) ->
 def _check_gateable(model: nn.Module, layers: dict[str, Any]) -> None:
     if not layers or method_of(model) is not None:
         raise InputError("CoTo gates LoRA, DoRA or HiRA. Use get_peft_model with one of them.")
+    for name, layer in layers.items():
+        if isinstance(layer.base_layer, nn.MultiheadAttention):
+            raise InputError(
+                f"CoTo cannot gate {name}, a MultiheadAttention. Target linear layers."
+            )
     configs = getattr(base_of(model), "peft_config", {})
     for name in next(iter(layers.values())).active_adapters:
         start = getattr(configs.get(name), "init_lora_weights", True)

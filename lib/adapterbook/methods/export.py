@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from pathlib import Path
 
 import torch
@@ -31,6 +32,12 @@ def export_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
         raise InputError("export_lora needs a model made with AdaMSSConfig or SDLoraConfig.")
     factors = {name: update.factors() for name, update in method.updates.items()}
     has_bias = any(bias is not None for _, _, bias in factors.values())
+    if has_bias and any(bias is None for _, _, bias in factors.values()):
+        warnings.warn(
+            "Only some targets have a bias, so PEFT will load this LoRA but not merge it. "
+            "To merge, call merge_and_unload on the original model.",
+            stacklevel=3,
+        )
     tensors: dict[str, Tensor] = {}
     for name, (down, up, bias) in factors.items():
         tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}

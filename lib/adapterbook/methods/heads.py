@@ -21,21 +21,23 @@ class GrowingLinear(Resizable):
     closed_bias: Tensor | None
     open_weight: Tensor
     open_bias: Tensor | None
+    on_resize: Callable[[], None]
 
     @classmethod
-    def adopt(cls, linear: Any) -> "GrowingLinear":
+    def adopt(cls, linear: Any, on_resize: Callable[[], None]) -> "GrowingLinear":
         """Turn a Linear into this class in place, with all its rows open."""
         for name in ("weight", "bias"):
             value = linear._parameters.pop(name)
             linear.register_parameter(f"open_{name}", value)
             linear.register_buffer(f"closed_{name}", None if value is None else value.data[:0] + 0)
-        linear.__class__ = cls
+        linear.__class__, linear.on_resize = cls, on_resize
         return linear
 
     def release(self) -> None:
         """Turn back into a plain Linear, in place."""
         whole = {"weight": self.weight, "bias": self.bias}
         trainable = self.open_weight.requires_grad
+        del self.on_resize
         self.__class__ = cast(Any, nn.Linear)
         for name, value in whole.items():
             delattr(self, f"open_{name}")
@@ -70,10 +72,11 @@ class GrowingLinear(Resizable):
 
     def loaded(self) -> None:
         self.out_features = len(self.closed_weight) + len(self.open_weight)
+        self.on_resize()
 
 
 class GrowingHead:
-    """Make a model's head able to grow, and take over its loss once it has.
+    """Make a model's head able to grow, and take over its loss.
 
     In train mode that loss is cross-entropy over the newest classes alone, so the classes that
     are absent from a task are not pushed down. In eval mode it covers all classes.
@@ -93,69 +96,97 @@ class GrowingHead:
         active: Callable[[], bool] | None = None,
     ) -> None:
         self.model, self.masked, self.active = model, masked, active
-        linears = [m for module in modules for m in module.modules() if type(m) is nn.Linear]
-        classes = getattr(getattr(model, "config", None), "num_labels", None)
-        last = ([m for m in linears if m.out_features == classes] or linears)[-1:]
-        self.layers = [GrowingLinear.adopt(linear) for linear in linears]
-        self.output = cast(GrowingLinear, last[0]) if last else None
+        self.config: Any = getattr(model, "config", None)
+        self.named = dict(getattr(self.config, "id2label", None) or {})
+        parts = [part for module in modules for part in module.modules()]
+        linears = [part for part in parts if type(part) is nn.Linear]
+        last = ([m for m in linears if m.out_features == len(self.named)] or linears)[-1:]
+        #: The head's other parameters, which become buffers once it has grown.
+        self.inner = [
+            (m, n) for m in parts if m not in last for n, _ in m.named_parameters("", False)
+        ]
+        self.output = GrowingLinear.adopt(last[0], self._resized) if last else None
         self.wrap = Wrap(model, "forward", self._with_loss) if last else None
 
     def grow(self, classes: int) -> None:
-        """Freeze the head's linear layers, and add trainable rows for new classes."""
+        """Freeze the head as it is, and add trainable rows for new classes."""
         if self.output is None:
             raise InputError(
                 "new_classes needs a model with a linear classification head. Load it with, say, "
                 "AutoModelForSequenceClassification, or leave new_classes at 0."
             )
-        for layer in self.layers:
-            width = layer.open_weight.shape[1]
-            rows = torch.empty(classes if layer is self.output else 0, width)
-            layer.append(rows.uniform_(-((3 / width) ** 0.5), (3 / width) ** 0.5))
+        bound = (3 / (width := self.output.open_weight.shape[1])) ** 0.5
+        self.output.append(torch.empty(classes, width).uniform_(-bound, bound))
 
     def release(self, keep: bool = True) -> None:
-        """Leave plain Linear layers. If the model is to ``keep`` them, tell it its class count."""
-        if self.output is None or self.wrap is None:
-            return
-        self.wrap.remove()
-        classes = self.output.out_features
-        config = getattr(self.model, "config", None)
-        if keep and config is not None and getattr(config, "num_labels", classes) != classes:
+        """Leave a plain head. Unless the model is to ``keep`` it, restore the model's classes."""
+        if self.output is not None and self.wrap is not None:
+            self.wrap.remove()
+            self._freeze_inner(False)
+            self._count_classes(self.output.out_features if keep else len(self.named))
+            self.output.release()
+            self.output = None
+
+    def _resized(self) -> None:
+        if self.output is not None:
+            self._freeze_inner(len(self.output.closed_weight) > 0)
+            self._count_classes(self.output.out_features)
+
+    def _freeze_inner(self, frozen: bool) -> None:
+        for module, name in self.inner:
+            tensor = getattr(module, name)
+            if isinstance(tensor, nn.Parameter) == frozen:
+                delattr(module, name)
+                setattr(module, name, (nn.Buffer if frozen else nn.Parameter)(tensor.detach()))
+
+    def _count_classes(self, classes: int) -> None:
+        """Keep the model's config true, for pipelines and for a merged model."""
+        config = self.config
+        if self.named and config.num_labels != classes:
             config.id2label = {i: config.id2label.get(i, f"LABEL_{i}") for i in range(classes)}
             config.label2id = {label: i for i, label in config.id2label.items()}
+            config.problem_type = None  # the model works it out again from its labels
             vars(self.model)["num_labels"] = classes
-        for layer in self.layers:
-            layer.release()
-        self.layers, self.output = [], None
 
     def _with_loss(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        in_use = self.active is None or self.active()
-        if self.output is None or not in_use or not len(self.output.closed_weight):
+        if self.output is None:
             return forward(**inputs)
-        start = len(self.output.closed_weight) if self.masked and self.model.training else 0
-        labels, count = inputs.pop("labels", None), inputs.pop("num_items_in_batch", None)
+        closed = len(self.output.closed_weight) if self.active is None or self.active() else 0
+        start, labels = closed if self.masked and self.model.training else 0, inputs.get("labels")
+        if labels is None and start and torch.is_grad_enabled():
+            warnings.warn(
+                "No labels reached the model, so its loss over the new classes is not in use. "
+                f"Pass labels, or leave the first {start} logits out of your own loss. "
+                "(Trainer withholds labels under label smoothing or a custom loss.)",
+                stacklevel=2,
+            )
+        if labels is None or not (closed or self._one_class_each(labels)):
+            return forward(**inputs)
+        # The first task takes this loss too, since many models' own ignores `num_items_in_batch`.
+        del inputs["labels"]
+        count = inputs.pop("num_items_in_batch", None)
         output = forward(**inputs)
-        if labels is None:
-            if start and torch.is_grad_enabled():
-                warnings.warn(
-                    "No labels reached the model, so its loss over the new classes is not in use. "
-                    f"Pass labels, or leave the first {start} logits out of your own loss. "
-                    "(Trainer withholds labels under label smoothing or a custom loss.)",
-                    stacklevel=2,
-                )
-            return output
         is_tuple = isinstance(output, tuple)
         loss = _loss(output[0] if is_tuple else output["logits"], labels, start, count)
         return (loss, *output) if is_tuple else type(output)(loss=loss, **output)
 
+    def _one_class_each(self, labels: Tensor) -> bool:
+        problem = getattr(self.config, "problem_type", None)
+        single = problem in (None, "single_label_classification") and not labels.is_floating_point()
+        return single and bool(self.named) and self.config.num_labels > 1
+
 
 def _loss(logits: Tensor, labels: Tensor, start: int, count: Any) -> Tensor:
     """Cross-entropy over the classes from ``start`` on, for ``count`` examples if that is given."""
+    if labels.is_floating_point() or labels.numel() != logits[..., 0].numel():
+        raise InputError("A head that has grown takes one whole class number for each example.")
     labels, stop = labels.flatten().to(logits.device), logits.shape[-1]
     ignored = labels == -100
     if (outside := labels[~ignored & ((labels < start) | (labels >= stop))]).numel():
         raise InputError(
             f"Label {int(outside[0])} is outside this task's classes, {start} to {stop - 1}. "
-            "Number classes across the whole sequence, and score old ones in eval mode."
+            "The first task has the base model's num_labels classes, and later ones are numbered "
+            "on from there. Score old classes in eval mode."
         )
     shifted = torch.where(ignored, labels, labels - start)
     logits = logits.flatten(0, -2)[:, start:]

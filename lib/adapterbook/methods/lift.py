@@ -100,7 +100,10 @@ class LiftUpdate(Update):
         if self.wants_dense and self.values.grad is None:
             self.dense_grad = torch.empty(0)  # it may hold a step that a gradient scaler skipped
         keep = self._keep_dense if self.wants_dense else None
-        return SparseLinear.apply(x, self.values, matrix(base), base.bias, self.entries(), keep)
+        y = SparseLinear.apply(
+            x.flatten(0, -2), self.values, matrix(base), base.bias, self.entries(), keep
+        )
+        return y.unflatten(0, x.shape[:-1])
 
     def merged(self, base: Any) -> tuple[Tensor, Tensor | None]:
         return overwrite(matrix(base), self.entries(), self.values.dtype), base.bias

@@ -7,6 +7,8 @@ from numbers import Integral, Real
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
 
+import numpy as np
+
 from adapterbook.errors import InputError, unknown
 
 
@@ -25,6 +27,7 @@ Index = Annotated[int, Range(0, math.inf, "a whole number of at least 0")]
 Number = Annotated[float, Range(-math.inf, math.inf, "a number")]
 Positive = Annotated[float, Range(_TINY, math.inf, "a number above 0")]
 Share = Annotated[float, Range(0, 1, "a number from 0 to 1")]
+Decay = Annotated[float, Range(_TINY, 1 - 1e-9, "a number above 0 and below 1")]
 PositiveShare = Annotated[float, Range(_TINY, 1, "a number above 0 and at most 1")]
 
 
@@ -38,10 +41,17 @@ def check(name: str, value: Any, hint: Any) -> None:
 
 
 def check_fields(config: Any, skip: frozenset[str] = frozenset()) -> None:
-    """Check every field of a dataclass but those in ``skip``."""
+    """Check every field of a dataclass but those in ``skip``, and leave values that JSON takes."""
     hints = _hints(config.__class__)
     for name in (field.name for field in fields(config) if field.name not in skip):
         check(name, getattr(config, name), hints[name])
+        object.__setattr__(config, name, _plain(getattr(config, name)))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_plain(item) for item in value]
+    return value.item() if isinstance(value, np.generic) else value
 
 
 @cache

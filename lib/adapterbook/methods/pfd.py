@@ -242,6 +242,8 @@ class PFDUpdate(Update):
 
     def loaded(self) -> None:
         self.pending = []
+        for empty in (stored for stored in (self.means, self.variances) if not stored.numel()):
+            empty.resize_(len(self.ranks), 0)
 
     def _save_to_state_dict(self, *args: Any) -> None:
         self.settle()

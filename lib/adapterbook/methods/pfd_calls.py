@@ -36,21 +36,24 @@ class Call:
     learning: bool
     routes: dict[str, Tensor] = field(default_factory=dict)
     gates: dict[str, Tensor] = field(default_factory=dict)
+    #: How many tokens ``generate`` was given. Its first pass may hold guessed ones after them.
+    length: int | None = None
     batch: int | None = None
     base_only: bool = False
 
     def pool(self, y: Tensor, name: str) -> Tensor:
         """Average a layer's output over each example's prompt."""
-        y = precise(y.detach()).reshape(len(y), -1, y.shape[-1])
-        too_short = self.mask is not None and self.mask.shape[1] > y.shape[1]
+        y = precise(y.detach()).reshape(len(y), -1, y.shape[-1])[:, : self.length]
+        mask = None if self.mask is None else self.mask[:, : self.length]
+        too_short = max(self.length or 0, 0 if mask is None else mask.shape[1]) > y.shape[1]
         if too_short or self.batch not in (None, len(y)):
             raise InputError(
                 f"{name} does not see each example's whole prompt at once, which PFD needs. "
                 "Leave it out of target_modules, and do not feed the prompt in chunks."
             )
-        if self.mask is None:
+        if mask is None:
             return y.mean(1)
-        mask = spread(self.mask.to(y.device), len(y))
+        mask = spread(mask.to(y.device), len(y))
         mask = F.pad(mask, (0, y.shape[1] - mask.shape[1]))[..., None]
         return torch.where(mask, y, 0).sum(1) / mask.sum(1)
 
@@ -149,9 +152,17 @@ class Calls:
             method.log.append(call.routes)
 
     def _open(self, method: Any, inputs: dict[str, Any], given: Any, generating: bool) -> Call:
+        tokens = [inputs.get(name) for name in ("inputs_embeds", "input_ids", "inputs")]
+        lengths = (tensor.shape[1] for tensor in tokens if tensor is not None)
+        length = next(lengths, None) if generating and self.causal else None
         filled = [cache for cache in _caches(inputs) if cache.get_seq_length() > 0]
         if carriers := [*_hidden(inputs.get("encoder_outputs")), *filled]:
             routes = next((getattr(c, _TAG) for c in carriers if hasattr(c, _TAG)), None)
+            if length and any(cache.get_seq_length() < length - 1 for cache in filled):
+                raise InputError(
+                    "PFD routes by the whole prompt, so prompts cannot share a cached prefix. "
+                    "Generate without that cache."
+                )
             if routes is None:
                 raise InputError(
                     "This cache or encoder output was not made by this PFD model, so it carries "
@@ -166,10 +177,13 @@ class Calls:
                 "labels that are -100 on the prompt, or a prompt_mask that is 1 on it. (Trainer "
                 "withholds labels under label smoothing or a custom loss.)"
             )
+        positions, attention = inputs.get("position_ids"), inputs.get("attention_mask")
+        if attention is None and positions is not None and (positions[..., 1:] == 0).any():
+            raise InputError("PFD routes each example apart, so pad a batch instead of packing it.")
         if not learning and not method.collecting:
             for router in method.routers:
                 router.settle()
-        return Call(method, _prompt_mask(given, inputs.get("attention_mask"), labels), learning)
+        return Call(method, _prompt_mask(given, attention, labels), learning, length=length)
 
     @contextmanager
     def _binding_checkpoints(self, call: Call) -> Iterator[None]:

@@ -14,6 +14,9 @@ from adapterbook.errors import InputError
 from adapterbook.methods.bridge import PREFIX, UPDATE, method_of, read_adapter, saved_modules
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
+from adapterbook.methods.pfd_calls import prompt_reader
+
+_PROMPT = ("input_ids", "inputs_embeds", "input_features", "attention_mask", "prompt_mask")
 
 
 @torch.no_grad()
@@ -41,6 +44,11 @@ def combine(
     if loaded and not any(own[-1].seen or own[-1].B.any() for own in blocks.values()):
         blocks = {name: own[:-1] for name, own in blocks.items()}
     was_empty = not blocks[pfd.first.name]
+    if was_empty and head == "keep" and saved_modules(pfd.model):
+        raise InputError(
+            "This model's head is untrained. Load the adapter whose head is to be kept with "
+            "PeftModel.from_pretrained, and combine the others into that."
+        )
     for config, tensors in loaded:
         for name, theirs in _blocks_of(pfd, config, tensors).items():
             blocks[name] += theirs
@@ -55,6 +63,8 @@ def combine(
 @torch.no_grad()
 def remove_task(model: nn.Module, task: int) -> None:
     """Drop a task's blocks and means from a PFD model. Later tasks move up; classes stay.
+
+    The last task is always the open one, so call :func:`next_task` before training on new data.
 
     Args:
         model: A PFD model.
@@ -84,13 +94,16 @@ def fit_means(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int 
     for router in pfd.routers:
         router.settle()
     modes, device = {module: module.training for module in model.modules()}, pfd.first.A.device
+    reads_all = not getattr(getattr(pfd.model, "config", None), "is_encoder_decoder", False)
+    read = model if reads_all else prompt_reader(pfd.model)  # a decoder keeps no means
     model.eval()
     pfd.collecting = True
     try:
         # A block that has no means yet cannot be found by them.
         with routing(model, None if pfd.routers[0].counts[task] else task):
             for batch in batches:
-                model(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()})
+                wanted = {k: v for k, v in batch.items() if reads_all or k in _PROMPT}
+                read(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in wanted.items()})
         if not pfd.routers[0].pending:
             raise InputError("fit_means saw no data. Pass some batches, with the adapter enabled.")
         for router in pfd.routers:

@@ -37,7 +37,8 @@ class SDLoraConfig(AdapterConfig):
         distill_threshold: The largest relative residual that counts as a fit.
         distill_fit: Fit the whole ``"update"``, which keeps the function, or, as the paper has it,
             the unit ``"direction"``.
-        mask_old_classes: Whether the training loss leaves out the classes of earlier tasks.
+        mask_old_classes: Whether the training loss leaves out the classes of earlier tasks. Their
+            rows of the head stay frozen either way.
     """
 
     r: Count = 10

@@ -50,7 +50,7 @@ def sampled_product(left: Tensor, right: Tensor, indices: Tensor) -> Tensor:
 
 
 class SparseLinear(torch.autograd.Function):
-    """``x @ W.T + bias``, where ``W`` is ``weight`` overwritten by ``entries``.
+    """``x @ W.T + bias`` for a matrix ``x``, where ``W`` is ``weight`` overwritten by ``entries``.
 
     ``values`` are those of the last pair of ``entries``. ``W`` is built again in the backward pass,
     so that only one layer's copy exists at a time. ``keep``, if given, gets the dense gradient.
@@ -79,14 +79,13 @@ class SparseLinear(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, _, weight = ctx.saved_tensors
         needs_x, needs_values, _, needs_bias, *_ = ctx.needs_input_grad
-        rows, inputs = grad.flatten(0, -2), x.flatten(0, -2)  # (tokens, out), (tokens, in)
         if ctx.keep is not None:
-            ctx.keep(rows.T @ inputs)
+            ctx.keep(grad.T @ x)
         return (
             grad @ overwrite(weight, ctx.entries, grad.dtype) if needs_x else None,
-            sampled_product(rows, inputs, ctx.entries[-1][0]) if needs_values else None,
+            sampled_product(grad, x, ctx.entries[-1][0]) if needs_values else None,
             None,
-            rows.sum(0) if needs_bias else None,
+            grad.sum(0) if needs_bias else None,
             None,
             None,
         )

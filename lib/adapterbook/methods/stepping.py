@@ -11,9 +11,9 @@ from torch.optim.optimizer import (
 )
 
 from adapterbook.errors import InputError
-from adapterbook.methods.base import IN_TRAINING, Driven, Method, Step
-from adapterbook.methods.bridge import adapted_modules, method_of
-from adapterbook.methods.coto import CoTo, Gates
+from adapterbook.methods.base import IN_TRAINING, Driven, Step
+from adapterbook.methods.bridge import method_of
+from adapterbook.methods.coto import CoTo, Gates, remove_gates
 from adapterbook.methods.options import Count, check
 
 
@@ -26,7 +26,7 @@ class Attachment:
 
     def __init__(self, model: nn.Module, optimizer: Any, total: int, coto: CoTo | None) -> None:
         self._optimizer, self._total = optimizer, total
-        self._layers = list(adapted_modules(model).values())
+        remove_gates(model)
         self._gates = None if coto is None else Gates(model, coto)
         self._driven: Driven | None = self._gates or method_of(model)
         self._handles = [
@@ -57,13 +57,8 @@ class Attachment:
             self._driven.begin_step(self._step())
 
     def _before(self, *_: Any) -> None:
-        if not self._driven:
-            return
-        if self._driven.needs_train_mode and not self._layers[0].training:
-            warnings.warn(
-                f"{self._driven.title} acts only in train mode. Call model.train().", stacklevel=2
-            )
-        self._driven.before_update(self._step())
+        if self._driven:
+            self._driven.before_update(self._step())
 
     def _after(self, *_: Any) -> None:
         if getattr(self._optimizer, "found_inf", False):
@@ -117,7 +112,7 @@ def progress_of(optimizer: Any, done: int = 0) -> dict[str, Any]:
     return optimizer.param_groups[0].setdefault("adapterbook", {"done": done, "memory": {}})
 
 
-def _holds(optimizer: Any, method: Method) -> bool:
+def _holds(optimizer: Any, method: Driven) -> bool:
     own = {id(p) for p in method.parameters() if p.requires_grad}
     return any(id(p) in own for group in optimizer.param_groups for p in group["params"])
 
@@ -131,19 +126,16 @@ def _check_current(optimizer: Any) -> None:
 
 
 def _before_any_step(optimizer: Any, *_: Any) -> None:
-    """Catch the two mistakes that would otherwise look like training."""
-    if not IN_TRAINING:
-        return
-    _check_current(optimizer)
-    if hasattr(optimizer, "adapterbook"):
-        return
-    for method in list(IN_TRAINING):
-        if method.needs_hooks and _holds(optimizer, method):
-            raise InputError(
-                f"{method.title} acts between optimiser steps. Give Trainer "
-                "callbacks=[adapterbook.Callback()], or call "
-                "adapterbook.attach(model, optimizer, total_steps) before your loop."
+    """Catch the mistakes that would otherwise look like training."""
+    if IN_TRAINING:
+        _check_current(optimizer)
+    for method in [method for method in IN_TRAINING if _holds(optimizer, method)]:
+        if method.needs_train_mode and not method.model.training:
+            warnings.warn(
+                f"{method.title} acts only in train mode. Call model.train().", stacklevel=3
             )
+        if not hasattr(optimizer, "adapterbook"):
+            method.on_missing_hooks()
 
 
 def _after_any_step(optimizer: Any, *_: Any) -> None:

@@ -59,7 +59,7 @@ def find_targets(
     if names is None:
         found = {name for role in default for name in layers if _has_role(name, role, fused=True)}
     elif names == "all-linear":
-        output = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+        output = getattr(model, "get_output_embeddings", lambda: None)()
         found = {name for name, layer in layers.items() if layer is not output}
     else:
         pattern = isinstance(names, str)

@@ -10,7 +10,9 @@ from adapterbook.methods.options import Count, Index, check
 def next_task(model: nn.Module, new_classes: int = 0, *, r: int | None = None) -> None:
     """Close the current task of an SD-LoRA or PFD model, and open the next.
 
-    The new task has new parameters, so train it with a new optimiser or ``Trainer``.
+    The first task has as many classes as the base model was loaded with (``num_labels``), so call
+    this between tasks, not before the first. The new task has new parameters, so train it with a
+    new optimiser or ``Trainer``.
 
     Args:
         model: An SD-LoRA or PFD model.

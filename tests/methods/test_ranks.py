@@ -1,0 +1,60 @@
+"""Two CPU ranks against one, under a Trainer with its default settings."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from peft import LoraConfig, get_peft_model
+from safetensors.torch import load_file, save_file
+from torch.testing import assert_close
+from transformers import Trainer, TrainingArguments
+
+import adapterbook as ab
+import tiny
+
+CASES = [("coto", {}), ("lift", {"criterion": "movement"}), *((name, {}) for name in tiny.CONFIGS)]
+
+
+def train_all(folder, ranks):
+    """Return the final state of every case. Each step sees the same eight examples."""
+    data = tiny.batch("llama", size=64)
+    rows = [{name: column[i] for name, column in data.items()} for i in range(64)]
+    states = {}
+    for number, (method, options) in enumerate(CASES):
+        torch.manual_seed(0)
+        if method == "coto":
+            model = tiny.disturb(get_peft_model(tiny.base("llama", layers=4), LoraConfig(r=2)))
+        else:
+            model = tiny.adapted(method, "llama", tasks=2, **options)
+        arguments = TrainingArguments(
+            folder,
+            per_device_train_batch_size=8 // ranks,
+            max_steps=7,
+            learning_rate=0.1,
+            optim="sgd",
+            save_strategy="no",
+            use_cpu=True,
+            disable_tqdm=True,
+        )
+        callback = ab.Callback(coto=ab.CoTo() if method == "coto" else None)
+        Trainer(model, arguments, train_dataset=rows, callbacks=[callback]).train()
+        states |= {f"{number}.{name}": value for name, value in tiny.snapshot(model).items()}
+    return states
+
+
+def test_two_ranks_end_identical_and_equal_to_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(Path(tiny.__file__).parent))
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    subprocess.run([*launch, *local, __file__, tmp_path], check=True, timeout=600)
+    first, second = (load_file(tmp_path / f"{rank}.safetensors") for rank in range(2))
+    tiny.assert_same(first, second)
+    assert_close(first, train_all(tmp_path, ranks=1), atol=1e-5, rtol=1e-4)
+
+
+if __name__ == "__main__":
+    states = train_all(sys.argv[1], ranks=2)
+    save_file(states, Path(sys.argv[1], f"{dist.get_rank()}.safetensors"))
+    dist.destroy_process_group()
