@@ -9,10 +9,7 @@ import adapterbook as ab
 import tiny
 from adapterbook.runs.spec import Data, Method, Spec, Training
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
-]
+pytestmark = pytest.mark.gpu
 DEVICE = "cuda"
 every_method = pytest.mark.parametrize("method", tiny.CONFIGS)
 

@@ -17,17 +17,20 @@ import tiny
 CASES = [("coto", {}), ("lift", {"criterion": "movement"}), *((name, {}) for name in tiny.CONFIGS)]
 
 
+def build(method, options):
+    if method != "coto":
+        return tiny.adapted(method, "llama", tasks=2, **options)
+    torch.manual_seed(0)
+    return tiny.disturb(get_peft_model(tiny.base("llama", layers=4), LoraConfig(r=2)))
+
+
 def train_all(folder, ranks):
     """Return the final state of every case. Each step sees the same eight examples."""
     data = tiny.batch("llama", size=64)
     rows = [{name: column[i] for name, column in data.items()} for i in range(64)]
     states = {}
-    for number, (method, options) in enumerate(CASES):
-        torch.manual_seed(0)
-        if method == "coto":
-            model = tiny.disturb(get_peft_model(tiny.base("llama", layers=4), LoraConfig(r=2)))
-        else:
-            model = tiny.adapted(method, "llama", tasks=2, **options)
+    models = [build(*case) for case in CASES]  # before a Trainer joins the ranks
+    for number, ((method, _), model) in enumerate(zip(CASES, models, strict=True)):
         arguments = TrainingArguments(
             folder,
             per_device_train_batch_size=8 // ranks,
