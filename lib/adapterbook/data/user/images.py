@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from adapterbook.data.pixels import upright_rgb
 from adapterbook.data.user.options import within
 from adapterbook.errors import InputError
 
@@ -22,6 +23,7 @@ _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 #: A larger image is reduced until its short side is this, which is more than most models look at.
 SHORT_SIDE = 384
 _HUGE = 30_000_000  # pixels, past which a JPEG is decoded at a fraction of its size
+_TINY = 32 * 32  # pixels, up to which a file is not compressed, and so is the same on any machine
 
 
 def open_image(source: str | Path | bytes, where: str | None = None) -> Image:
@@ -31,7 +33,7 @@ def open_image(source: str | Path | bytes, where: str | None = None) -> Image:
         source: A path, or the bytes of a file. A large image is reduced to ``SHORT_SIDE``.
         where: What to call the image in a message.
     """
-    from PIL import Image, ImageOps, features
+    from PIL import Image, features
 
     where = where or ("The image" if isinstance(source, bytes) else str(source))
     formats = [name for name in _FORMATS if name != "AVIF" or "avif" in features.modules]
@@ -42,9 +44,7 @@ def open_image(source: str | Path | bytes, where: str | None = None) -> Image:
                 within("pixels", opened.width * opened.height, where)
                 if opened.width * opened.height > _HUGE:
                     opened.draft(None, (SHORT_SIDE, SHORT_SIDE))
-                opened.load()
-                ImageOps.exif_transpose(opened, in_place=True)
-                image = _rgb(opened)
+                image = upright_rgb(opened)
     except InputError:
         raise
     except Exception as error:  # each of Pillow's decoders fails in its own way
@@ -61,25 +61,13 @@ def open_image(source: str | Path | bytes, where: str | None = None) -> Image:
     return image
 
 
-def _rgb(image: Image) -> Image:
-    import numpy as np
-    from PIL import Image
-
-    if image.mode.startswith(("I", "F")):  # Pillow's own conversion would clip these to white
-        values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-        tops = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
-        top = next((top for top in tops if values.max() <= top), values.max())
-        image = Image.fromarray((values.clip(0) * (255 / top)).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
-
-
 def prepare(source: str | Path | bytes, where: str) -> tuple[bytes, bytes]:
     """Give an image as a small file that needs no further care, and a digest of its pixels."""
     image = open_image(source, where)
     file = io.BytesIO()
-    if min(image.size) < SHORT_SIDE:
+    if image.width * image.height <= _TINY:
+        image.save(file, "BMP")
+    elif min(image.size) < SHORT_SIDE:
         image.save(file, "PNG", compress_level=1)
     else:
         image.save(file, "JPEG", quality=95)

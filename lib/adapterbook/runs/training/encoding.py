@@ -13,6 +13,7 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from adapterbook.data.hashing import cells, image_bytes
+from adapterbook.data.pixels import upright_rgb
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Data
 
@@ -77,14 +78,8 @@ class Images:
 
     def _pixels(self, cell: dict[str, Any], index: int) -> np.ndarray:
         try:
-            image = ImageOps.exif_transpose(Image.open(io.BytesIO(image_bytes(cell))))
-            if image.mode.startswith("I;16"):  # converting would clip all but the darkest pixels
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-            if image.has_transparency_data:
-                white = Image.new("RGBA", image.size, "white")
-                image = Image.alpha_composite(white, image.convert("RGBA"))
-            square = (self.size, self.size)
-            return np.asarray(ImageOps.fit(image.convert("RGB"), square, Image.Resampling.BICUBIC))
+            image = upright_rgb(Image.open(io.BytesIO(image_bytes(cell))))
+            return np.asarray(ImageOps.fit(image, (self.size, self.size), Image.Resampling.BICUBIC))
         except (OSError, SyntaxError, Image.DecompressionBombError) as error:
             place = cell["path"] or f"in row {index + 1}"
             raise InputError(f"Cannot read the image {place}. Replace or remove it.") from error

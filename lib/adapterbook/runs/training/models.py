@@ -17,7 +17,7 @@ from adapterbook.data.task import Kind
 from adapterbook.errors import InputError
 from adapterbook.runs.training import tiny
 
-_RESIZABLE = ("vit", "deit", "dinov2", "dinov2_with_registers")
+RESIZABLE = ("vit", "deit", "dinov2", "dinov2_with_registers")
 
 
 @dataclass(frozen=True)
@@ -143,7 +143,7 @@ def fit_positions(model: Any, size: int) -> None:
     The model would otherwise do the same at every call, and get the same values.
     """
     config = model.config
-    if config.model_type not in _RESIZABLE or config.image_size == size:
+    if config.model_type not in RESIZABLE or config.image_size == size:
         return
     if size < config.patch_size:
         raise InputError(f"image_size must be at least one patch: {config.patch_size} pixels.")

@@ -9,6 +9,8 @@ from typing import Annotated
 import typer
 
 from adapterbook import __version__
+from adapterbook.cli import your_data
+from adapterbook.cli.options import ResultsDir, Scale, Workers
 from adapterbook.errors import InputError
 
 app = typer.Typer(
@@ -18,19 +20,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-ResultsDir = Annotated[
-    Path | None,
-    typer.Option(metavar="DIR", help="Your records, weights and notebooks. [default: _runs]"),
-]
-Workers = Annotated[
-    int | None,
-    typer.Option(
-        min=0,
-        metavar="N",
-        help="Runs at a time; 0 trains without workers. [default: one a GPU, or one a core]",
-    ),
-]
 
 
 def _version(asked: bool) -> None:
@@ -54,7 +43,7 @@ def run(
         list[str] | None,
         typer.Argument(metavar="CHAPTER", help="Such as tour. With none, all are run."),
     ] = None,
-    scale: Annotated[str | None, typer.Option(metavar="S", help="smoke, cpu or paper.")] = None,
+    scale: Scale = None,
     parameter: Annotated[
         list[str] | None,
         typer.Option("-p", "--parameter", metavar="NAME VALUE", help="Set a notebook parameter."),
@@ -149,6 +138,10 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     left = f", and left {len(kept)} that were there already" if kept else ""
     print(f"Copied {len(written)} files to {folder}{left}.")
     print("In that folder, run `adapterbook run tour` and then `adapterbook build`.")
+
+
+app.command()(your_data.compare)
+app.command()(your_data.inspect)
 
 
 def _pairs(items: Sequence[str] | None, usage: str) -> dict[str, str]:

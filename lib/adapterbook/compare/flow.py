@@ -1,0 +1,201 @@
+"""A comparison from end to end."""
+
+import hashlib
+import math
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from adapterbook.compare import account, arms, demo, outputs, trials
+from adapterbook.compare.page import write_report
+from adapterbook.compare.plan import Plan, Planner, Request
+from adapterbook.compare.result import Comparison
+from adapterbook.data import user
+from adapterbook.data.hashing import describe, short_hash
+from adapterbook.data.task import Task
+from adapterbook.errors import InputError, unknown
+from adapterbook.runs.files import validated
+from adapterbook.runs.machine import gpus, slots
+from adapterbook.runs.parameters import check_injected, interpret
+from adapterbook.runs.places import book_root, own_folder
+from adapterbook.runs.progress import duration, in_kernel
+from adapterbook.runs.runner import Runner
+from adapterbook.runs.session import Session
+from adapterbook.runs.settings import SCALES
+from adapterbook.runs.store import Store
+
+#: The default plan is made for about so many minutes of the default model on two cores.
+MINUTES = 8
+
+
+def compare(
+    data: str | Path | None,
+    *,
+    model: str | Path | None = None,
+    scale: str | None = None,
+    out: str | Path | None = None,
+    minutes: float | None = None,
+    methods: str | Sequence[str] | None = None,
+    workers: int | None = None,
+    device: str | None = None,
+    fresh: bool | None = None,
+    results_dir: str | Path | None = None,
+    say: Callable[[str], None] = print,
+    **options: Any,
+) -> Comparison:
+    """Compare the methods on some data, and write a report, a table and the best adapter.
+
+    The same call goes on with a comparison that was interrupted.
+
+    Args:
+        data: A file, a folder or a hub data set. ``None`` demonstrates on handwritten digits,
+            whose records the book keeps.
+        model: A model's name on the hub, or its folder. By default, a small one for the task.
+        scale: ``smoke``, ``cpu`` (the default) or ``paper``.
+        out: The folder to write. By default, one that is named for the data and the options.
+        minutes: Fit the steps, trials and seeds to this much time on this machine.
+        methods: The methods to compare beside LoRA and the frozen model. By default, all.
+        workers: Runs at a time; 0 trains in this process. By default, one a GPU or one a core.
+        device: ``cpu``, ``cuda`` or ``mps``. By default, a CUDA device if there is one.
+        fresh: Retrain the runs that are on record.
+        results_dir: Where the default ``out`` is made, in place of the working directory. For the
+            demonstration, where its records go too, in place of ``_runs``.
+        say: Takes each line of the account.
+        **options: How to read the data: the fields of :class:`adapterbook.data.user.Options`.
+
+    Raises:
+        InputError: If the data or an argument is faulty, ``minutes`` is too few, or ``out`` holds
+            anything else that would be overwritten.
+    """
+    check_injected()
+    scale, fresh = scale or "cpu", bool(interpret("fresh", fresh))
+    if scale not in SCALES:
+        raise unknown("scale", scale, SCALES)
+    if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
+        raise InputError(f"--minutes must be a number above zero, not {minutes!r}.")
+    if in_kernel():
+        from IPython.display import display
+
+        shown = {"text/plain": f"Scale: {scale}."}
+        display(shown, raw=True, metadata={"adapterbook": {"scale": scale}})
+    name, tasks, summary = _read(data, options)
+    for line in account.reading(summary):
+        say(line)
+
+    kind, as_printed = tasks[0].kind, data is None and not (model or minutes or fresh)
+    if device in (None, "auto"):
+        on_cpu = scale == "smoke" or (as_printed and scale == "cpu") or not gpus()
+        device = "cpu" if on_cpu else "cuda"
+    model, weights = _model(str(model or arms.MODELS[kind][scale == "smoke"]))
+    asked = {
+        "data": short_hash([kind, describe(tasks)]),
+        "methods": arms.choose(methods, kind, len(tasks) > 1),
+        **{"model": model, "weights": weights, "scale": scale, "minutes": minutes},
+    }
+    request = validated(Request, {**asked, "device": device}, "Bad option")
+    folder = _folder(data, name, request, out, results_dir)
+    store = Store.open(results_dir) if data is None else Store(folder=folder / "runs")
+    session = Session.current()
+    if workers is not None or (scale == "smoke" and session.workers is None):
+        session = session.but(workers=workers or 0)  # tiny runs take less than a worker's start
+    runner = Runner(store, session, fresh)
+
+    plan = _plan(request, tasks, folder, runner, demo.MINUTES if data is None else MINUTES, say)
+    for line in account.planning(plan, summary, Path(model).name if weights else model):
+        say(line)
+    if plan.seconds is not None:
+        say(f"Estimated time: {duration(plan.seconds)} in all. If stopped, run it again to go on.")
+    found = trials.run(plan, plan.prepare(tasks, folder / "data"), len(tasks), runner)
+    result = Comparison(name, folder, summary, plan, found)
+    if not session.dry_run:
+        outputs.write_table(result)
+        outputs.write_adapters(result, tasks, store)
+        write_report(result)
+    return result
+
+
+def _read(data: str | Path | None, given: dict[str, Any]) -> tuple[str, list[Task], dict[str, Any]]:
+    known = user.Options.__dataclass_fields__
+    if wrong := [name for name in given if name not in known]:
+        raise unknown("option", wrong[0], known)
+    # As a notebook's parameter, a column called 2024 arrives as a number.
+    given = {k: str(v) if k.endswith("column") else v for k, v in given.items() if v is not None}
+    options = user.Options(**given)
+    if data is not None:
+        return Path(os.path.abspath(data)).name, *user.load(data, options)
+    with TemporaryDirectory() as scratch:
+        tasks, summary = user.load(demo.write_digits(Path(scratch)), options)
+        for row in summary["head"]:
+            row["image"] = Path(row["image"]).relative_to(scratch).as_posix()
+    return "digits", tasks, summary
+
+
+def _model(name: str) -> tuple[str, str | None]:
+    """Return a name that holds in any working directory, and a hash of a folder's weights."""
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        return name, None
+    digests = []
+    for path in sorted(folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    return str(folder.resolve()), short_hash(digests)
+
+
+def _folder(
+    data: str | Path | None,
+    name: str,
+    request: Request,
+    out: str | Path | None,
+    results_dir: str | Path | None,
+) -> Path:
+    """Choose the output folder. Inside a folder of images, it would be read as another class."""
+    source = None if data is None else Path(data).expanduser().resolve()
+    if out is None:
+        home = Path.cwd().resolve()
+        if data is None or results_dir is not None:
+            home = own_folder(book_root(), results_dir)
+        elif source and home.is_relative_to(source):
+            home = source.parent
+        stem = re.sub(r"\W+", "-", Path(name).stem)[:40].strip("-")
+        out = home / f"compare-{stem}-{short_hash(request.model_dump(mode='json'))[:6]}"
+    folder = Path(out).expanduser().resolve()
+    if source and source.is_dir() and folder.is_relative_to(source):
+        raise InputError(f"{out} lies inside the data. Name a folder outside it with --out.")
+    return folder
+
+
+def _plan(
+    request: Request,
+    tasks: list[Task],
+    folder: Path,
+    runner: Runner,
+    minutes: float,
+    say: Callable[[str], None],
+) -> Plan:
+    """Return the folder's plan, or make one and store it."""
+    session = runner.session
+    if plan := Plan.read(folder, request):
+        say("Going on with the stored plan. Finished runs are not trained again.")
+        return plan
+    local = session.workers != 0 and not session.slurm
+    workers = len(slots(request.device, session.workers, session.processes)) if local else 1
+    planner = Planner(request, tasks, workers, say)
+    plan = planner.default(minutes)
+    if request.minutes or not (session.dry_run or session.slurm or _recorded(plan, tasks, runner)):
+        plan = planner.timed(plan)
+    plan.write(folder)
+    return plan
+
+
+def _recorded(plan: Plan, tasks: list[Task], runner: Runner) -> bool:
+    """Say whether the book holds this plan's runs, so that there is nothing to time."""
+    if runner.store.book is None or runner.fresh:
+        return False
+    with TemporaryDirectory() as scratch:
+        specs = plan.prepare(tasks, Path(scratch))
+    trial = specs["lora"].but(training=specs["lora"].training.but(lr=plan.rates["lora"][0]))
+    return runner.store.locate(trial.key) is not None

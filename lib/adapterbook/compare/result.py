@@ -1,0 +1,198 @@
+"""A finished comparison."""
+
+import json
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from adapterbook.compare import account
+from adapterbook.compare.advice import Advice, advise, complete, validation, widened, winner
+from adapterbook.compare.plan import Plan
+from adapterbook.compare.trials import Trials
+from adapterbook.report import Estimate, paired, title
+from adapterbook.runs import Record, Spec
+
+if TYPE_CHECKING:
+    from adapterbook.compare.figures import Picture
+
+_LINES = """\
+from pathlib import Path
+
+from adapterbook.runs.training import predict, score
+
+folder = {folder}
+adapter = folder / "adapter"
+
+# The reported test score: {score:.2f}
+print(score(adapter, folder=folder / "data"))
+
+# One answer for each input. Put your own in the lists.
+inputs = {inputs}
+print(predict(adapter, inputs))
+"""
+_METRICS = {"pearson": "Pearson correlation x 100", "rouge_l": "Rouge-L"}
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What :func:`compare` found.
+
+    Attributes:
+        name: What the data is called.
+        folder: Where the report, the table and the adapter lie.
+        summary: How the data was read, as ``adapterbook inspect`` shows it.
+        plan: What was trained.
+        trials: The record of every run.
+    """
+
+    name: str
+    folder: Path
+    summary: dict[str, Any]
+    plan: Plan
+    trials: Trials
+
+    @cached_property
+    def winner(self) -> str | None:
+        """The method with the best mean on validation data, of those whose seeds all finished."""
+        return winner(self.trials.final)
+
+    @cached_property
+    def advice(self) -> Advice:
+        """The recommendation: its ``method``, ``headline`` and ``reasons``."""
+        if self.plan.request.scale == "smoke":
+            return Advice(None, account.SMOKE)
+        return advise(self.trials.final)
+
+    @property
+    def saved(self) -> dict[str, Record]:
+        """The runs to keep, by folder: the winner's best seed, and the recommended method's."""
+        methods = {"adapter": self.winner}
+        if self.advice.method != self.winner:
+            methods["recommended"] = self.advice.method
+        final = self.trials.final
+        return {place: max(final[m], key=validation) for place, m in methods.items() if m}
+
+    @property
+    def metric(self) -> str:
+        """The name of the score."""
+        runs = (run for tuning in self.trials.tuned.values() for run in tuning.trials)
+        metric = next(filter(None, (run.outcome.metric for run in runs)), "score")
+        return _METRICS.get(metric, metric)
+
+    def runs(self) -> pd.DataFrame:
+        """Return one row for each method and seed. A method that got no further has one row."""
+        trials, rows = self.trials, []
+        saved = {record.spec.key: place for place, record in self.saved.items()}
+        for name, final in trials.final.items():
+            for run in final or [trials.tuned[name].best]:
+                spec, outcome = run.spec, run.outcome
+                sizes = ("trainable", "head", "stored_bytes")
+                rows.append(
+                    {
+                        "method": name,
+                        "seed": spec.seed,
+                        "status": trials.status(run),
+                        "metric": outcome.metric,
+                        "validation": outcome.metrics.get("validation", math.nan),
+                        "test": outcome.metrics.get("test", math.nan),
+                        "floor": outcome.metrics.get("floor_test", math.nan),
+                        "lr": spec.training.lr if spec.training.steps else math.nan,
+                        "steps": spec.training.steps,
+                        **{size: outcome.sizes.get(size) for size in sizes},
+                        "train_seconds": round(outcome.train_seconds, 2),
+                        "saved": saved.get(spec.key, ""),
+                        "error": trials.errors.get(spec.key, ""),
+                        "scale": self.plan.request.scale,
+                        "model": spec.model,
+                        "data": self.name,
+                    }
+                )
+        return pd.DataFrame(rows).astype(dict.fromkeys(sizes, "Int64"))
+
+    def table(self) -> pd.DataFrame:
+        """Return a table to print, with a row for each method."""
+        done, rows = complete(self.trials.final), {}
+        for name, part in self.runs().groupby("method", sort=False):
+            seeds = zip(part["status"], part["test"], strict=True)
+            row = rows[title(str(name))] = {
+                "validation": "-",
+                "test (95% interval)": "-",
+                "minus LoRA": "-",
+                "each seed": ", ".join(s if math.isnan(x) else f"{x:.1f}" for s, x in seeds),
+                "rate": f"{part['lr'].iloc[0]:g}" if name in done and part["steps"].any() else "-",
+            }
+            if runs := done.get(str(name)):
+                scores = Estimate([run.score for run in runs])
+                row["validation"] = f"{fmean(map(validation, runs)):.1f}"
+                row["test (95% interval)"] = _span(scores, scores.interval, ".1f")
+                if difference := self.differences().get(str(name)):
+                    row["minus LoRA"] = _span(difference, self.interval(difference), "+.1f")
+                row["trainable"] = f"{part['trainable'].mean():,.0f}"
+                row["stored kB"] = f"{part['stored_bytes'].mean() / 1000:,.0f}"
+                row["training s"] = f"{part['train_seconds'].mean():,.1f}"
+        return pd.DataFrame(list(rows.values()), index=list(rows)).fillna("-")
+
+    def differences(self) -> dict[str, Estimate]:
+        """Return each method's test score minus LoRA's, seed by seed."""
+        done = complete(self.trials.final)
+        others = [name for name in done if name != "lora"] if "lora" in done else []
+        return {name: paired(done[name], done["lora"]) for name in others}
+
+    def interval(self, difference: Estimate) -> tuple[float, float] | None:
+        """Return a difference's 95% interval, widened for the number of methods compared."""
+        return widened(difference, len(self.trials.final) - 1)
+
+    @property
+    def has_adapter(self) -> bool:
+        """Whether the winner's weights are in the folder. The book keeps only its records."""
+        about = self.folder / "adapter" / "run.json"
+        held = about.is_file() and Spec(**json.loads(about.read_bytes())["spec"]).key
+        return self.winner is not None and held == self.saved["adapter"].spec.key
+
+    def loading(self) -> str:
+        """Return lines of Python that, run in the working directory, load the saved adapter."""
+        if not self.has_adapter:
+            return "# No weights were saved. If the runs came from the book, set fresh = True."
+        inside = self.folder.is_relative_to(here := Path.cwd().resolve())
+        folder = self.folder.relative_to(here) if inside else self.folder
+        return self.lines(f"Path({folder.as_posix()!r})")
+
+    def lines(self, folder: str) -> str:
+        """Return those lines, given an expression for the folder."""
+        row, names = self.summary["head"][0], ("instruction", "text", "text_pair")
+        texts = {name: [row[name][:60]] for name in names if name in row}
+        inputs = repr(texts) if texts else '{"image": [folder / "example.png"]}'
+        return _LINES.format(folder=folder, score=self.saved["adapter"].score, inputs=inputs)
+
+    def pictures(self) -> "dict[str, Picture]":
+        """Draw the report's figures."""
+        from adapterbook.compare.figures import pictures
+
+        return pictures(self)
+
+    def cautions(self) -> list[str]:
+        """List what failed, diverged, was cut short or may be badly tuned."""
+        trials, lines = self.trials, []
+        for name, final in trials.final.items():
+            runs = [*(trials.tuned[name].trials if name in trials.tuned else ()), *final]
+            errors = [trials.errors[run.spec.key] for run in runs if run.spec.key in trials.errors]
+            if errors:
+                lines.append(
+                    f"{title(name)} failed in {len(errors)} of {len(runs)} runs, which the same "
+                    f"command will try again. {errors[0]}"
+                )
+            if diverged := sum(trials.status(run) == "diverged" for run in runs):
+                lines.append(f"{title(name)} diverged in {diverged} of {len(runs)} runs.")
+        if edges := [title(n) for n, t in trials.tuned.items() if t.at_edge and trials.final[n]]:
+            lines.append(f"The best rate was the lowest or highest tried for: {', '.join(edges)}.")
+        return lines + (account.cutting(self.saved["adapter"]) if self.winner else [])
+
+
+def _span(estimate: Estimate, interval: tuple[float, float] | None, form: str) -> str:
+    ends = f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
+    return f"{estimate.effect:{form}}{ends}"
