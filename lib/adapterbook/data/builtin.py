@@ -10,6 +10,7 @@ from PIL import Image
 from sklearn.datasets import load_digits
 
 CLASSES = 10
+VIEWS = ("plain", "inverted", "turned")
 _ROWS = 40  # for each generated class
 
 
@@ -27,6 +28,18 @@ def digits() -> Dataset:
     """Return scikit-learn's 1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak)."""
     found = load_digits()
     return _pictures(found.images * 255 / 16, found.target)
+
+
+def digits_in_view(view: int) -> Dataset:
+    """Return the digits as one of ``VIEWS`` shows them, with ten classes of that view's own.
+
+    The turned digits lie on their side, orange on blue.
+    """
+    found = load_digits()
+    ink = found.images * 255 / 16
+    turned = np.rot90(ink, axes=(1, 2))[..., None]
+    pixels = (ink, 255 - ink, turned * (1, 0.3, 0) + (255 - turned) * (0, 0.3, 1))[view]
+    return _pictures(pixels, found.target + CLASSES * view)
 
 
 def images() -> Dataset:

@@ -17,7 +17,7 @@ _BUILTIN = {
     "generated/images": builtin.images,
     "generated/texts": builtin.texts,
 }
-_SUMS = "generated/sums"
+_SUMS, _VIEWS = "generated/sums", "digits/views"
 _MAX_VALIDATION = 2000
 _SUPERNI_PROMPT = "Definition: {}\n\nNow complete the following example -"
 
@@ -63,6 +63,11 @@ def load(
     elif name == _SUMS:
         found = [_sums(index, test, split_seed) for index in range(tasks)]
         tasks = 1
+    elif name == _VIEWS:
+        if tasks > len(builtin.VIEWS):
+            raise InputError(f"{name} has {len(builtin.VIEWS)} views, one a task. Lower tasks.")
+        found = [_view(index, test, split_seed) for index in range(tasks)[:first_tasks]]
+        tasks = 1
     else:
         names = ORDERS.get(name, [name])[:first_tasks]
         found = [_named(each, test, split_seed) for each in names]
@@ -89,7 +94,7 @@ def _named(name: str, test: bool, seed: int) -> Task:
             return _task(name, kind, "accuracy", train, held, labels, seed)
         rows, labels = class_folders(folder / "train" if (folder / "train").is_dir() else folder)
     else:
-        error = unknown("data set", name, [*_BUILTIN, _SUMS, *ORDERS, *SOURCES, *ALIASES])
+        error = unknown("data set", name, [*_BUILTIN, _SUMS, _VIEWS, *ORDERS, *SOURCES, *ALIASES])
         raise InputError(f"{error} Or set {VARIABLE} to a folder that holds {name}/CLASS/IMAGE.")
     train, held = _own_test(rows, True)
     return _task(name, kind, "accuracy", train, held if test else None, labels, seed)
@@ -99,6 +104,14 @@ def _sums(index: int, test: bool, seed: int) -> Task:
     train, held = _own_test(builtin.sums(index), False)
     name = f"sum plus {index}"
     return _task(name, "generation", "exact_match", train, held if test else None, (), seed)
+
+
+def _view(index: int, test: bool, seed: int) -> Task:
+    train, held = _own_test(builtin.digits_in_view(index), True)
+    seen, digits = builtin.VIEWS[: index + 1], range(builtin.CLASSES)
+    labels = tuple(f"{view} {digit}" for view in seen for digit in digits)
+    kind: Kind = "image_classification"
+    return _task(seen[-1], kind, "accuracy", train, held if test else None, labels, seed)
 
 
 def _own_test(rows: Dataset, classes: bool) -> tuple[Dataset, Dataset]:
