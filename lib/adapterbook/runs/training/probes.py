@@ -3,8 +3,8 @@
 They use the run's own split: test data in a final run, and validation data otherwise.
 """
 
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -49,6 +49,19 @@ def pruning(learner: Learner, exams: Sequence[Exam]) -> dict[str, Any]:
     }
 
 
+@contextmanager
+def _in_float32(layers: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """Widen some layers for a while, since merging into bf16 would round an update away."""
+    weights = [(weight, weight.dtype) for layer in layers for weight in layer.parameters()]
+    for weight, _ in weights:
+        weight.data = weight.data.float()
+    try:
+        yield
+    finally:
+        for weight, dtype in weights:
+            weight.data = weight.data.to(dtype)
+
+
 def spectrum(learner: Learner, exams: Sequence[Exam]) -> dict[str, Any]:
     """Describe the change to a few weights, by layer name.
 
@@ -57,11 +70,13 @@ def spectrum(learner: Learner, exams: Sequence[Exam]) -> dict[str, Any]:
     """
     layers = adapted_modules(learner.model)
     labels = learner.problem.labels
-    base = load_base(learner.spec.model, learner.kind, labels, revision=learner.revision)
+    weighted = [layer.get_base_layer() for layer in layers.values()]
+    dtype = weighted[0].weight.dtype if layers else torch.float32
+    base = load_base(learner.spec.model, learner.kind, labels, dtype, learner.revision)
     names = list(layers) or find_targets(base.model, ["attention"])
     places = np.linspace(0, len(names) - 1, min(_SPECTRA, len(names))).round().astype(int)
     found = {}
-    with merged(learner.model) if layers else nullcontext():
+    with _in_float32(weighted), merged(learner.model) if layers else nullcontext():
         for name in (names[at] for at in places):
             layer = layers[name].get_base_layer() if layers else learner.model.get_submodule(name)
             update = layer.weight.detach().cpu() - base.model.get_submodule(name).weight.detach()
@@ -108,5 +123,3 @@ def check(spec: Spec) -> None:
         if spec.method.name not in PROBES[name][1]:
             suited = ", ".join(sorted(PROBES[name][1]))
             raise InputError(f"The {name} probe cannot measure {spec.method.name}, only {suited}.")
-    if "spectrum" in spec.probes and spec.precision != "fp32":
-        raise InputError("The spectrum probe needs precision='fp32': bf16 rounds the update away.")
