@@ -28,6 +28,7 @@ def adamss(bench: Bench) -> Iterator[Measurement]:
             ab.export_lora(ours, folder)
             agree(batch, ours, theirs, PeftModel.from_pretrained(bench.model("minilm"), folder))
         models = {"AdaMSS": ours, "LoRA": lora(bench.model("minilm"), count), "PEFT's": theirs}
+        models["LoRA, rank 1"] = lora(bench.model("minilm"), 1)  # about the least any adapter costs
         yield Measurement(
             name=f"K={count}",
             setting=f"{bench.name('minilm')}, 16 texts of 32 tokens, rank 1 a subspace",
