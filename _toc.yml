@@ -1,2 +1,21 @@
 format: jb-book
 root: book/index
+parts:
+  - caption: The methods
+    chapters:
+      - file: notebooks/tour
+      - file: notebooks/cost
+      - file: book/differences
+  - caption: Guides
+    chapters:
+      - file: book/reading
+      - file: book/rerunning
+      - file: book/your-model
+      - file: book/your-data
+        sections:
+          - file: notebooks/your_data
+      - file: book/scaling
+  - caption: Reference
+    chapters:
+      - file: book/api
+      - file: book/formats
