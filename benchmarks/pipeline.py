@@ -19,7 +19,8 @@ from adapterbook.runs.outcome import Outcome
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Data, Method, Spec, Training
 from adapterbook.runs.store import Store
-from adapterbook.runs.training.encoding import IGNORE, Examples
+from adapterbook.runs.training.batches import plan
+from adapterbook.runs.training.encoding import IGNORE, Examples, Row
 from adapterbook.runs.training.evaluation import fastest
 from adapterbook.runs.training.learner import Learner, Problem
 from adapterbook.runs.training.models import fit_positions
@@ -29,7 +30,7 @@ from benchmarks.harness import Bench, agree, disturb
 
 
 def _learner(bench: Bench, model: str, data: Data, method: Method) -> tuple[Learner, Any]:
-    training = Training(steps=2 if bench.smoke else 8, lr=1e-5, batch_size=8)
+    training = Training(steps=2 if bench.smoke else 6, lr=1e-5, batch_size=8)
     spec = Spec(model=bench.name(model), data=data, method=method, training=training)
     (task,) = tasks_of(spec)
     learner = Learner(spec, Problem.of([task]))
@@ -48,36 +49,53 @@ def _sample(examples: Examples, count: int) -> Examples:
     return Examples([examples.rows[at] for at in chosen])
 
 
+def _typical(examples: Examples, batches: np.ndarray, count: int) -> list[Row]:
+    """Return the rows of ``count`` batches, taken at evenly spaced quantiles of their width."""
+    by_width = batches[np.argsort(examples.lengths()[batches].max(1), kind="stable")]
+    middles = (2 * np.arange(count) + 1) * len(batches) // (2 * count)
+    return [examples.rows[at] for at in by_width[middles].flatten()]
+
+
 def training(bench: Bench) -> Iterator[Measurement]:
-    """Our path against a stock Trainer, each for one epoch over the same examples."""
+    """Our path against a stock Trainer, each on typical batches of its own epoch."""
     learner, task = _mawps(bench)
-    count = learner.steps * 8
-    examples, stock = _sample(learner.encode(task.train), count), copy.deepcopy(learner.model)
+    everything, stock = learner.encode(task.train), copy.deepcopy(learner.model)
+    steps = len(everything.rows) // 8
+    grouped = plan(everything.lengths(), steps, 8, (0,))
+    shuffled = np.random.default_rng(0).permutation(grouped.flatten()).reshape(steps, 8)
+    examples = Examples(_typical(everything, grouped, learner.steps))
+    theirs = _typical(everything, shuffled, learner.steps)
     rows = [
         {
             "input_ids": row["input_ids"] + row["answer"],
             "labels": [IGNORE] * len(row["input_ids"]) + row["answer"],
         }
-        for row in examples.rows
+        for row in theirs
     ]
     collate = DataCollatorForSeq2Seq(learner.encoder.tokenizer)
     with torch.no_grad():
-        ours = learner.loss(learner.net, learner.collate(examples.rows[:8]))
+        ours = learner.loss(learner.net, learner.collate(theirs[:8]))
         torch.testing.assert_close(ours, stock(**collate(rows[:8])).loss)
 
     def stock_epoch() -> None:
         with tempfile.TemporaryDirectory() as folder:
             quiet = {"disable_tqdm": True, "save_strategy": "no", "report_to": "none"}
-            arguments = TrainingArguments(folder, num_train_epochs=1, use_cpu=True, **quiet)
+            arguments = TrainingArguments(
+                folder,
+                num_train_epochs=1,
+                train_sampling_strategy="sequential",
+                use_cpu=True,
+                **quiet,
+            )
             trainer = Trainer(stock, arguments, collate, rows)
             trainer.remove_callback(PrinterCallback)
             trainer.train()
 
     arms = {"ours": partial(fit, learner, examples, lambda *_: None), "stock": stock_epoch}
     yield Measurement(
-        name="epoch",
-        setting=f"{bench.name('smollm')}, LoRA of rank 16 on all projections, {count} examples of "
-        f"{learner.spec.data.name} in batches of 8",
+        name="steps",
+        setting=f"{bench.name('smollm')}, LoRA of rank 16 on all projections, "
+        f"{learner.steps} steps of 8 examples of {learner.spec.data.name}",
         samples=bench.race(arms, 3, warm=0),
     )
 

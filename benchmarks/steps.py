@@ -66,7 +66,7 @@ def sd_lora(bench: Bench) -> Iterator[Measurement]:
 
 
 def pfd(bench: Bench) -> Iterator[Measurement]:
-    """PFD at 15 and 150 tasks, training and decoding."""
+    """PFD at 15 tasks, and on T5 at 150, training and decoding."""
     for name, size, tokens in (("t5", 4, 96), ("smollm", 4, 64)):
         one = lora(bench.model(name), 4)
         batches = partial(bench.batch, one.get_base_model(), tokens=tokens)
@@ -78,8 +78,9 @@ def pfd(bench: Bench) -> Iterator[Measurement]:
             layer.lora_B.default.weight.data = block.B.contiguous()
         with routing(ours, force=3):
             agree(batch := batches(size), ours, one)
-        many = ab.combine(copy.deepcopy(ours), *[ours] * 9)
-        models = {"PFD, 15 tasks": ours, "PFD, 150 tasks": many, "LoRA": one}
+        models = {"PFD, 15 tasks": ours, "LoRA": one}
+        if name == "t5":
+            models["PFD, 150 tasks"] = ab.combine(copy.deepcopy(ours), *[ours] * 9)
         setting = f"{bench.name(name)}, {size} texts of {tokens} tokens, rank 4 a task"
         prompts = {key: batch[key] for key in ("input_ids", "attention_mask")}
         length = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
