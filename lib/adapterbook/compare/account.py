@@ -58,7 +58,7 @@ def planning(plan: Plan, summary: Mapping[str, Any], model: str) -> list[str]:
         used = sum(min(task["splits"][split], most) for task in tasks or [summary])
         sampled += [f"{used:,} of {total:,} {split} rows"] * (used < total)
     if sampled:
-        lines.append(f"Sampled to save time: {', '.join(sampled)}. A larger --minutes uses more.")
+        lines.append(f"Sampled to save time: {', '.join(sampled)}.")
     return lines + [SMOKE] * (plan.request.scale == "smoke")
 
 

@@ -10,7 +10,7 @@ from adapterbook.report.intervals import LEVEL
 from adapterbook.runs import Record
 
 Finals = Mapping[str, Sequence[Record]]
-_LEAST_SEEDS = 3  # two seeds can agree exactly by chance
+Span = tuple[float, float]
 
 
 @dataclass(frozen=True)
@@ -44,16 +44,37 @@ def winner(final: Finals) -> str | None:
     return max(means, key=lambda name: round(means[name], 9), default=None)
 
 
-def widened(difference: Estimate, comparisons: int) -> tuple[float, float] | None:
-    """Return an interval that holds together with those of the other comparisons (Bonferroni)."""
+def score_span(runs: Sequence[Record]) -> tuple[Estimate, Span]:
+    """Return a method's test scores, and their mean's 95% interval within the metric's range."""
+    scores, least = (
+        Estimate([run.score for run in runs]),
+        -100 * (runs[0].outcome.metric == "pearson"),
+    )
+    low, high = scores.interval or (least, 100)
+    return scores, (max(low, least), min(high, 100))
+
+
+def lead_span(final: Finals, name: str, other: str) -> tuple[Estimate, Span]:
+    """Return one method's test scores minus another's, and their mean's 95% interval.
+
+    The interval holds together with those of the other methods (Bonferroni). Accuracy moves a row
+    at a time, so a few seeds can agree exactly by chance: their spread counts as at least that of
+    such rounding.
+    """
     from scipy import stats
 
-    if difference.interval is None or difference.effect is None:
-        return None
-    seeds = difference.seeds
-    critical = stats.t.ppf(1 - (1 - LEVEL) / 2 / comparisons, seeds - 1)
-    half = float(critical) * stdev(difference.values) / seeds**0.5
-    return difference.effect - half, difference.effect + half
+    lead, run = paired(final[name], final[other]), final[name][0]
+    if lead.seeds < 2:
+        return lead, (-100, 100)
+    rounding = 100 / scored_rows(run) / 6**0.5 * (run.outcome.metric == "accuracy")
+    critical = float(stats.t.ppf(1 - (1 - LEVEL) / 2 / (len(final) - 1), lead.seeds - 1))
+    half = critical * max(stdev(lead.values), rounding) / lead.seeds**0.5
+    return lead, (fmean(lead.values) - half, fmean(lead.values) + half)
+
+
+def spanned(estimate: Estimate, span: Span, form: str, words: str = "") -> str:
+    """Print a mean with its interval."""
+    return f"{estimate.effect:{form}} ({words}{span[0]:{form}} to {span[1]:{form}})"
 
 
 def scored_rows(record: Record) -> int:
@@ -76,48 +97,39 @@ def advise(final: Finals) -> Advice:
     if best is None:
         return Advice(None, "No method finished, so there is nothing to recommend.")
     test = {name: fmean(run.score for run in runs) for name, runs in done.items()}
-    first, rivals = done[best][0], max(len(final) - 1, 1)
+    first = done[best][0]
     reasons = [
         f"{_name(best, True)} is best on validation data, and scores {test[best]:.1f} on test."
     ]
 
-    def lead(name: str, other: str) -> Estimate:
-        return paired(done[name], done[other])
-
     def beats(name: str, other: str) -> bool:
-        """A lead must be more than one test row, and more than the seeds explain."""
-        found = lead(name, other)
-        low, _ = widened(found, rivals) or (0, 0)
-        enough = test[name] - test[other] > 100.001 / scored_rows(first)
-        return found.seeds >= _LEAST_SEEDS and low > 0 and enough
+        return lead_span(final, name, other)[1][0] > 0
 
     def ahead(name: str, other: str) -> bool:
-        return min(lead(name, other).values) > 0
+        return min(lead_span(final, name, other)[0].values) > 0
 
     def tell(name: str, other: str) -> None:
-        found = lead(name, other)
-        low, high = widened(found, rivals) or (0, 0)
-        doubt = ", which is ahead in every seed but not beyond doubt" * ahead(name, other)
-        reasons.append(
-            f"Against {_name(other)}, {_name(name)} scores {test[name] - test[other]:+.1f} points "
-            f"({low:+.1f} to {high:+.1f} over {found.seeds} seeds)"
-            f"{'' if beats(name, other) else doubt}."
-        )
+        lead = spanned(*lead_span(final, name, other), "+z.1f", "95% interval ")
+        reasons.append(f"In points, {_name(name)} minus {_name(other)} is {lead}.")
+        if ahead(name, other) and not beats(name, other):
+            reasons.append(
+                f"It leads in all {len(done[name])} seeds, but they are too few to be sure."
+            )
 
     def advice(method: str | None, headline: str, *more: str) -> Advice:
         return Advice(method, headline, (*reasons, *more))
 
-    more = "A larger --minutes buys more steps and seeds, which could change this."
+    more = "More minutes buy more steps and seeds, which could change this."
     if test[best] <= first.floor + luck(first, first.floor):
         guess = f"Always giving the same answer scores {first.floor:.1f}."
-        hint = "Check the columns, or try a larger --minutes or another --model."
+        hint = "Check the columns, or try more minutes or another model."
         return advice(None, "Nothing clearly beats a constant answer.", guess, hint)
     if best in CONTROLS:
         if "lora" in done:
             tell("lora", best)
         if "lora" in done and beats("lora", best):
             return advice("lora", "Validation and test data disagree: use LoRA.", more)
-        return advice(best, f"Nothing beats {_name(best)}: no adapter is needed.", more)
+        return advice(best, f"Nothing beats {_name(best)} at this budget.", more)
 
     choice, headline = best, f"Use {title(best)}."
     if "lora" not in done:

@@ -45,7 +45,7 @@ ARMS = {
 _RATES: dict[Kind, tuple[float, float]] = {
     "text_classification": (5e-3, 2e-2),
     "regression": (5e-3, 5e-3),
-    "image_classification": (1.5e-3, 4e-3),
+    "image_classification": (1.5e-3, 2e-3),
     "generation": (5e-3, 0),
 }
 

@@ -11,13 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from adapterbook.compare.advice import complete
+from adapterbook.compare.advice import Span, complete, score_span
 from adapterbook.compare.result import Comparison
 from adapterbook.report import Estimate, colour, plot_curves, plot_tuning, title, use_style
 from adapterbook.runs import Record
 
 _GREY = "#555555"
-Span = tuple[float, float] | None
 
 
 @dataclass(frozen=True)
@@ -56,13 +55,12 @@ def _figures(result: Comparison) -> Iterator[tuple[str, str, str, Callable[[Axes
     scores = {name: Estimate([run.score for run in runs]) for name, runs in done.items()}
 
     def draw_scores(ax: Axes) -> None:
-        _intervals(ax, {name: (each, each.interval) for name, each in scores.items()}, score)
+        _intervals(ax, {name: score_span(runs) for name, runs in done.items()}, score)
         floor = next(iter(done.values()))[0].floor
         ax.axvline(floor, color=_GREY, linestyle="--", linewidth=1, label="Best constant answer")
 
     def draw_differences(ax: Axes) -> None:
-        spans = {name: (d, result.interval(d)) for name, d in result.differences().items()}
-        _intervals(ax, spans, "Points above LoRA, on test data")
+        _intervals(ax, result.differences(), "Points above LoRA, on test data")
         ax.axvline(0, color=colour("lora"), linewidth=1)
 
     def against(label: str, cost: Callable[[Record], float]) -> Callable[[Axes], None]:
@@ -124,7 +122,7 @@ def _intervals(ax: Axes, rows: dict[str, tuple[Estimate, Span]], label: str) -> 
         shade, mean = colour(name), fmean(estimate.values)
         below = row + np.linspace(0.12, 0.32, estimate.seeds)  # so that ties stay apart
         ax.plot(estimate.values, below, "o", color=shade, alpha=0.7, markersize=4)
-        ax.plot(span or (), [row] * len(span or ()), color=shade, linewidth=2)
+        ax.plot(span, [row, row], color=shade, linewidth=2)
         ax.plot(mean, row, "|", color=shade, markersize=12, markeredgewidth=2)
     ax.set_yticks(range(len(rows)), list(map(title, rows)))
     ax.set(xlabel=label, ylim=(len(rows) - 0.4, -0.5))

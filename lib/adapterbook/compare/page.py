@@ -31,8 +31,9 @@ h2 { font-size: 1.25rem; margin: 2rem 0 .5rem }
 ul { padding-left: 1.2rem }
 .advice { background: var(--panel); border-left: 4px solid var(--mark); padding: .1rem 1rem }
 .advice h2 { margin-top: .8rem }
-.wide, pre { overflow-x: auto }
-pre { background: var(--panel); padding: .8rem; font-size: .85rem }
+.wide { overflow-x: auto }
+pre { background: var(--panel); padding: .8rem; font-size: .85rem; white-space: pre-wrap }
+@media (min-width: 62rem) { .narrow { display: none } }
 table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
 th, td { border-bottom: 1px solid var(--rule); padding: .35rem .55rem; text-align: left;
   vertical-align: top; overflow-wrap: normal }
@@ -64,7 +65,8 @@ figcaption, .note { color: var(--soft); font-size: .9rem }
 {% endfor %}
 </tbody>
 </table></div>
-<p class="note">Higher is better. Intervals cover the training seeds. Those of differences are
+<p class="note"><b class="narrow">Scroll the table sideways for more columns.</b>
+Higher is better. Intervals cover the training seeds. Those of differences are
 paired by seed, and widened because several methods are compared (Bonferroni). So few seeds detect
 only large differences: finding none does not show that two methods are equal.
 {% if best %}
@@ -89,7 +91,7 @@ All methods answer the same {{ rows }} test rows; other rows could move every sc
 there (seed {{ run.spec.seed }}). It scores {{ "%.2f" % run.score }} on test data.</p>
 {% endfor %}
 <p>These lines, also in <code>load.py</code>, score it again and answer new inputs.</p>
-<pre tabindex="0"><code>{{ loading }}</code></pre>
+<pre><code>{{ loading }}</code></pre>
 {% endif %}
 
 <h2>What was read</h2>

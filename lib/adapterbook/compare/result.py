@@ -11,10 +11,20 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from adapterbook.compare import account
-from adapterbook.compare.advice import Advice, advise, complete, validation, widened, winner
+from adapterbook.compare.advice import (
+    Advice,
+    Span,
+    advise,
+    complete,
+    lead_span,
+    score_span,
+    spanned,
+    validation,
+    winner,
+)
 from adapterbook.compare.plan import Plan
 from adapterbook.compare.trials import Trials
-from adapterbook.report import Estimate, paired, title
+from adapterbook.report import Estimate, title
 from adapterbook.runs import Record, Spec
 
 if TYPE_CHECKING:
@@ -127,25 +137,20 @@ class Comparison:
                 "rate": f"{part['lr'].iloc[0]:g}" if name in done and part["steps"].any() else "-",
             }
             if runs := done.get(str(name)):
-                scores = Estimate([run.score for run in runs])
                 row["validation"] = f"{fmean(map(validation, runs)):.1f}"
-                row["test (95% interval)"] = _span(scores, scores.interval, ".1f")
+                row["test (95% interval)"] = spanned(*score_span(runs), "z.1f")
                 if difference := self.differences().get(str(name)):
-                    row["minus LoRA"] = _span(difference, self.interval(difference), "+.1f")
+                    row["minus LoRA"] = spanned(*difference, "+z.1f")
                 row["trainable"] = f"{part['trainable'].mean():,.0f}"
                 row["stored kB"] = f"{part['stored_bytes'].mean() / 1000:,.0f}"
                 row["training s"] = f"{part['train_seconds'].mean():,.1f}"
         return pd.DataFrame(list(rows.values()), index=list(rows)).fillna("-")
 
-    def differences(self) -> dict[str, Estimate]:
-        """Return each method's test score minus LoRA's, seed by seed."""
-        done = complete(self.trials.final)
+    def differences(self) -> dict[str, tuple[Estimate, Span]]:
+        """Return each method's test score minus LoRA's, seed by seed, with its interval."""
+        done = complete(final := self.trials.final)
         others = [name for name in done if name != "lora"] if "lora" in done else []
-        return {name: paired(done[name], done["lora"]) for name in others}
-
-    def interval(self, difference: Estimate) -> tuple[float, float] | None:
-        """Return a difference's 95% interval, widened for the number of methods compared."""
-        return widened(difference, len(self.trials.final) - 1)
+        return {name: lead_span(final, name, "lora") for name in others}
 
     @property
     def has_adapter(self) -> bool:
@@ -191,8 +196,3 @@ class Comparison:
         if edges := [title(n) for n, t in trials.tuned.items() if t.at_edge and trials.final[n]]:
             lines.append(f"The best rate was the lowest or highest tried for: {', '.join(edges)}.")
         return lines + (account.cutting(self.saved["adapter"]) if self.winner else [])
-
-
-def _span(estimate: Estimate, interval: tuple[float, float] | None, form: str) -> str:
-    ends = f" ({interval[0]:{form}} to {interval[1]:{form}})" if interval else ""
-    return f"{estimate.effect:{form}}{ends}"

@@ -4,6 +4,8 @@ import gc
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from itertools import pairwise
+from statistics import median
 
 import torch
 
@@ -16,12 +18,14 @@ from adapterbook.methods.targets import find_targets
 from adapterbook.runs.machine import thread_limits
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import models, process
+from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.learner import Learner, Problem
 
+_POOL = 200  # rows from which typical ones are picked
 _BATCHES = 3  # timed, after one that warms up
 _NARROW = 384  # the width of the default encoders
 _OVERHEAD = 0.7  # seconds in which a run reads its data, starts a trainer and saves
-_MARGIN = 1.15  # for the optimiser, and for workers that slow each other down
+_MARGIN = 1.15  # for padding, the optimiser, and workers that slow each other down
 _SELECTIONS = 5  # of LIFT's entries, in a short run
 
 
@@ -90,22 +94,25 @@ def _build_seconds(spec: Spec, task: Task) -> float:
 
 
 def _example_seconds(spec: Spec, task: Task) -> tuple[float, float]:
-    """Return the seconds for which an example is trained on, and scored."""
+    """Return the seconds for which an example of mean length is trained on, and scored.
+
+    A run batches rows of like length together, so those timed here are all near the mean.
+    """
     learner, size = Learner(spec, Problem.of([task])), spec.training.batch_size
-    few = sample(task, None, _BATCHES * size, None, 0).train
+    pool = sample(task, None, _POOL, None, 0).train
     start = _now()
-    examples = learner.encode(few)
-    encoding = _now() - start
-    rows = [examples.rows[at] for at in examples.lengths().argsort()]  # as training groups them
+    examples = learner.encode(pool)
+    encoding = (_now() - start) / len(pool)
+    lengths = examples.lengths() + 1
+    typical = abs(lengths - lengths.mean()).argsort()[: 2 * size]
+    rows = [examples.rows[at] for at in typical]
+    batch = {name: value.to(learner.device) for name, value in learner.collate(rows[:size]).items()}
     learner.net.train()
     ends = []
-    for at in (0, *range(0, len(rows), size)):
-        batch = learner.collate(rows[at : at + size])
-        learner.loss(learner.net, {k: v.to(learner.device) for k, v in batch.items()}).backward()
+    for _ in range(1 + _BATCHES):
+        learner.loss(learner.net, batch).backward()
         ends.append(_now())
-    learner.predict(examples)
-    scoring = _now() - ends[-1]
-    # So few rows are padded more than a run's are.
-    lengths = examples.lengths() + 1
-    used = (lengths.mean() / lengths.max()) ** 0.5
-    return (ends[-1] - ends[0] + encoding) / len(rows), (scoring * used + encoding) / len(rows)
+    learner.predict(Examples(rows))
+    score = (_now() - ends[-1]) / lengths[typical].sum()
+    train = median(b - a for a, b in pairwise(ends)) / lengths[typical[:size]].sum()
+    return train * lengths.mean() + encoding, score * lengths.mean() + encoding
