@@ -167,7 +167,7 @@ class SDLora(Method):
         self.holders = [self.first] if config.share_alpha else list(self.updates.values())
         for holder in self.holders:
             holder.renew("alpha", holder.norms.new_full((1,), config.alpha_init))
-        # For each closed task, how badly the earlier directions fitted its own: from 0 to 1.
+        # For each closed task, the share of its direction that distillation did not fit.
         self.first.register_buffer("residuals", self.first.norms.new_zeros(0))
 
     def holder(self, update: SDLoraUpdate) -> SDLoraUpdate:
@@ -195,10 +195,9 @@ class SDLora(Method):
     @torch.no_grad()
     def next_task(self, rank: int | None) -> None:
         config, first = self.config, self.first
-        coefficients, residual = self.fit() if len(first.norms) else (None, 1.0)
-        folded = (
-            coefficients is not None and config.distill and residual <= config.distill_threshold
-        )
+        fits = config.distill and len(first.norms) > 0
+        coefficients, residual = self.fit() if fits else (torch.empty(0), 1.0)
+        folded = fits and residual <= config.distill_threshold
         first.residuals = F.pad(first.residuals, (0, 1), value=residual)
         for update in self.updates.values():
             if folded:
@@ -208,7 +207,7 @@ class SDLora(Method):
             update.open(config, rank or config.rank(len(first.residuals)))
         for row, holder in enumerate(self.holders):
             alpha = holder.alpha
-            if folded and coefficients is not None:
+            if folded:
                 alpha = alpha[:-1] + coefficients[row].to(alpha)
             alpha = F.pad(alpha, (0, 1), value=config.alpha_init)
             holder.renew("alpha", alpha.fill_(config.alpha_init) if config.reset_alpha else alpha)
@@ -216,7 +215,7 @@ class SDLora(Method):
     def stats(self) -> dict[str, float]:
         alphas = torch.stack([holder.alpha.detach().cpu() for holder in self.holders]).mean(0)
         stats = {f"alpha_{k}": alpha for k, alpha in enumerate(alphas.tolist(), start=1)}
-        if residuals := self.first.residuals.tolist():
+        if self.config.distill and (residuals := self.first.residuals.tolist()):
             stats |= {"residual": residuals[-1], "folded": len(residuals) + 1 - len(alphas)}
         return stats
 
