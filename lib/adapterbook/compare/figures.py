@@ -2,14 +2,14 @@
 
 import io
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
 from adapterbook.compare.advice import Span, complete, score_span
 from adapterbook.compare.result import Comparison
@@ -25,7 +25,7 @@ class Picture:
 
     heading: str
     caption: str
-    png: bytes
+    png: bytes = field(repr=False)
 
     def _repr_png_(self) -> tuple[bytes, dict[str, object]]:
         return self.png, {"width": 440}
@@ -113,8 +113,14 @@ def _figures(result: Comparison) -> Iterator[tuple[str, str, str, Callable[[Axes
         yield "loss", "Training loss", caption, lambda ax: plot_curves(trained, smooth, ax=ax)
     if tuned := {name: t for name, t in result.trials.tuned.items() if result.trials.final[name]}:
         caption = "Each method's best rate, on validation data, was used for its final runs."
-        ylabel = f"Validation {result.metric}"
-        yield "tuning", "Tuning", caption, lambda ax: plot_tuning(tuned, ax=ax).set(ylabel=ylabel)
+
+        def draw_tuning(ax: Axes) -> None:
+            plot_tuning(tuned, ax=ax).set(ylabel=f"Validation {result.metric}")
+            ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+            ax.xaxis.set_major_formatter("{x:g}")
+            ax.xaxis.set_minor_formatter("")
+
+        yield "tuning", "Tuning", caption, draw_tuning
 
 
 def _intervals(ax: Axes, rows: dict[str, tuple[Estimate, Span]], label: str) -> None:
