@@ -147,3 +147,9 @@ def test_images_of_every_mode_become_the_same_pixels(tmp_path):
     (tmp_path / "bad.png").write_text("no picture")
     with pytest.raises(InputError, match=r"bad\.png"):
         encoder.encode(Dataset.from_dict({"image": [str(tmp_path / "bad.png")]}, columns))
+
+
+def test_no_training_is_no_forgetting(tmp_path):
+    scores = train(make("t5", steps=0, data={"tasks": 3}), tmp_path).curves["scores"]
+    assert [len(row) for row in scores] == [1, 2, 3]
+    assert all(row == scores[-1][: len(row)] for row in scores)

@@ -1,6 +1,9 @@
 """A run that is stopped at any moment resumes to the same result."""
 
 import shutil
+import signal
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -83,6 +86,23 @@ def test_a_run_killed_while_it_writes(owner, name, call, first_step, tmp_path, m
         with pytest.raises(Killed):
             train(spec, tmp_path / "cut")
     assert_resumes(spec, whole, tmp_path, first_step)
+
+
+KILLED = """
+import os, signal, sys
+from adapterbook.runs import Spec
+from adapterbook.runs.training import checkpoints, train
+checkpoints.INTERVAL = 0.0
+die = lambda done, total: done == 3 and os.kill(os.getpid(), signal.SIGKILL)
+train(Spec.model_validate_json(sys.argv[1]), sys.argv[2], die)
+"""
+
+
+def test_a_process_that_gets_no_chance_to_clean_up(tmp_path):
+    spec = SPECS["lift"]
+    ended = subprocess.run([sys.executable, "-c", KILLED, spec.model_dump_json(), tmp_path / "cut"])
+    assert ended.returncode == -signal.SIGKILL
+    assert_resumes(spec, train(spec, tmp_path / "whole"), tmp_path, first_step=4)
 
 
 def test_a_short_run_writes_no_checkpoint(tmp_path, monkeypatch):

@@ -27,8 +27,9 @@ from adapterbook.runs.store import Store
 
 #: Parameters that change where and whether runs are trained, and not what a chapter asks for.
 BOOKKEEPING = ("fresh", "results_dir")
-# The kernel's own stderr stays the terminal, where progress is shown.
-_KERNEL = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=ERROR"]
+# The kernel's own stderr stays the terminal, where progress is shown. Its log would only
+# report the interrupt with which Jupyter shuts it down.
+_KERNEL = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=CRITICAL"]
 
 
 @dataclass(frozen=True)
