@@ -159,7 +159,7 @@ class Tuner(BaseTuner):
                 "This model already has an adapter. Start from a plain base model, or use the "
                 "PEFT model's add_adapter or load_adapter."
             )
-        vars(self)["methods"] = {}
+        self.methods = {}
         super().__init__(model, config, adapter_name, **options)
         self.wraps = self.method_type.wrap(model, self.active_method) + connect_checkpoints(model)
         if isinstance(config, PeftConfig) and hasattr(model, "_load_pretrained_model"):
