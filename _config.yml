@@ -18,6 +18,7 @@ sphinx:
   config:
     autodoc_member_order: bysource
     autodoc_typehints: description
+    autodoc_typehints_description_target: documented
     html_css_files: [book.css]
     html_static_path: [book/_static]
     html_theme_options:

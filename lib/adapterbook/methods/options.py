@@ -1,24 +1,26 @@
 """Check a config's fields against their annotations, so that a wrong value fails at once."""
 
 import math
-from dataclasses import dataclass, fields
+from dataclasses import fields
 from functools import cache
 from numbers import Integral, Real
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 import numpy as np
 
 from adapterbook.errors import InputError, unknown
 
 
-@dataclass(frozen=True)
-class Range:
+class Range(NamedTuple):
     """The finite values from ``low`` to ``high``, with words for an error message."""
 
     low: float
     high: float
     words: str
+
+    def __repr__(self) -> str:
+        return self.words  # for the API reference
 
 
 _TINY = math.ulp(0.0)
