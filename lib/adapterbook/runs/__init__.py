@@ -7,7 +7,18 @@ from adapterbook.runs.lab import Lab
 from adapterbook.runs.outcome import Outcome
 from adapterbook.runs.record import Record
 from adapterbook.runs.runner import RunsFailed
-from adapterbook.runs.spec import Data, Method, Spec, Training
+from adapterbook.runs.spec import Data, Method, Spec, Study, Training
 from adapterbook.runs.tuning import Tuning
 
-__all__ = ["Data", "Lab", "Method", "Outcome", "Record", "RunsFailed", "Spec", "Training", "Tuning"]
+__all__ = [
+    "Data",
+    "Lab",
+    "Method",
+    "Outcome",
+    "Record",
+    "RunsFailed",
+    "Spec",
+    "Study",
+    "Training",
+    "Tuning",
+]

@@ -14,7 +14,8 @@ from adapterbook.runs.store import Store
 def _alike(spec: Spec) -> str:
     """Name what decides the time of a step, whatever the rate, the seed and the split."""
     training = spec.training.but(lr=1.0, head_lr=None, steps=1)
-    return spec.but(training=training, seed=0, split="validation", probes=()).key
+    study = spec.study and spec.study.but(others=())
+    return spec.but(training=training, seed=0, split="validation", probes=(), study=study).key
 
 
 def estimate(specs: Sequence[Spec], store: Store, measure: bool = True) -> list[float | str]:
@@ -39,7 +40,8 @@ def estimate(specs: Sequence[Spec], store: Store, measure: bool = True) -> list[
             costs.append(median(_scaled(record, steps) for record in like))
             continue
         if kind not in timed:
-            timed[kind] = _time_step(spec) if measure else "no like run is on record"
+            quick = measure and not spec.study
+            timed[kind] = _time_step(spec) if quick else "no like run is on record"
         step = timed[kind]
         costs.append(step if isinstance(step, str) else step * steps)
     return costs

@@ -30,11 +30,16 @@ class Job(Frozen):
     processes: PositiveInt = 1
     #: If set, the run counts as done only once it has been trained under this token.
     fresh: str | None = None
+    #: Whether a study needs the run's weights, so that its record alone is not enough.
+    weights: bool = False
 
     def done(self) -> bool:
         """Say whether the run is on record."""
         if self.fresh and self._read("fresh") != f"{self.fresh} done":
             return False
+        if self.weights and not self.store.adapter(self.spec).is_dir():
+            record = self.store.get(self.spec)
+            return record is not None and record.outcome.status == "diverged"
         return self.store.locate(self.spec.key) is not None
 
     def fraction(self) -> float:
@@ -65,7 +70,7 @@ class Job(Frozen):
                 if self.fresh and self._read("fresh") != f"{self.fresh} started":
                     shutil.rmtree(self.store.workdir(self.spec), ignore_errors=True)
                     write_whole(marker, f"{self.fresh} started")
-                if self.processes == 1:
+                if self.processes == 1 or self.spec.study:
                     self.train(on_step)
                 elif self._launch_ranks() != 0:
                     return
@@ -76,6 +81,14 @@ class Job(Frozen):
 
     def train(self, on_step: Callable[[], None] | None = None) -> None:
         """Train in this process, which may be one rank of several. Rank 0 writes the record."""
+        if self.spec.study:
+            from adapterbook.runs.studies import measure
+
+            runs = self.spec.runs
+            records = [record for run in runs if (record := self.store.get(run))]
+            outcome = measure(self.spec, records, [self.store.workdir(run) for run in runs])
+            self.store.put(Record.of(self.spec, outcome))
+            return
         from adapterbook.runs.training import train
 
         first_rank = os.environ.get("RANK", "0") == "0"

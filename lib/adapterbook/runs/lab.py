@@ -14,7 +14,7 @@ from adapterbook.runs.progress import in_kernel
 from adapterbook.runs.record import Record
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.settings import Arm, load_settings, merged, settings_file
-from adapterbook.runs.spec import Spec
+from adapterbook.runs.spec import Spec, Study
 from adapterbook.runs.store import Store
 from adapterbook.runs.tuning import Tuning, tune
 
@@ -176,9 +176,33 @@ class Lab:
         records = iter(self._run(batch, "final runs"))
         return {label: [next(records) for _ in range(count)] for label in specs}
 
+    def study(
+        self, name: str, runs: Mapping[str, Iterable[Record | Sequence[Record]]], **options: Any
+    ) -> dict[str, list[Record]]:
+        """Measure trained weights, and return a record of each measurement.
+
+        Results are in each record's ``outcome.probes``. A study that is on record needs no
+        weights; otherwise, runs whose weights are not on this machine are trained again.
+
+        Args:
+            name: The :ref:`study <studies>`.
+            runs: For each label, the runs to measure one by one, or groups to measure together.
+                A group's record has the seed of its first run.
+            **options: The study's own.
+        """
+
+        def spec_of(group: Record | Sequence[Record]) -> Spec:
+            first, *others = [group.spec] if isinstance(group, Record) else [r.spec for r in group]
+            study = {"name": name, "options": options, "others": others}
+            return first.but(study=validated(Study, study, f"The {name} study"))
+
+        specs = {label: list(map(spec_of, groups)) for label, groups in runs.items()}
+        records = iter(self._run([spec for each in specs.values() for spec in each], name))
+        return {label: [next(records) for _ in each] for label, each in specs.items()}
+
     def adapter(self, record: Record) -> Path:
         """Return the folder of a run's trained adapter, if it was trained on this machine."""
-        folder = self._runner.store.workdir(record.spec) / "adapter"
+        folder = self._runner.store.adapter(record.spec)
         if not folder.is_dir():
             raise InputError(
                 f"The weights of run {record.spec.key} are not here: the book keeps only records. "

@@ -24,6 +24,8 @@ def duration(seconds: float) -> str:
 
 def total_steps(spec: Spec) -> int:
     """Count a run's optimiser steps, over the tasks that the spec cuts its data into."""
+    if spec.study:
+        return 0
     return spec.training.steps * (spec.data.first_tasks or spec.data.tasks)
 
 

@@ -11,7 +11,7 @@ from adapterbook.errors import InputError
 from adapterbook.runs.files import check_format, layout, validated
 from adapterbook.runs.outcome import Outcome
 from adapterbook.runs.provenance import provenance
-from adapterbook.runs.spec import Frozen, Spec
+from adapterbook.runs.spec import PLACES, Frozen, Spec
 
 FORMAT = 1
 
@@ -44,7 +44,7 @@ class Record(Frozen):
 
     def text(self) -> str:
         """Return the record as stored: every field of the spec but the data's folder."""
-        fields = self.model_dump(mode="json", exclude={"spec": {"data": {"folder"}}})
+        fields = self.model_dump(mode="json", exclude={"spec": PLACES})
         return layout(fields) + "\n"
 
     @classmethod

@@ -19,20 +19,26 @@ class Registration:
     #: Whether it opens a block for each task. The others train the same weights throughout.
     continual: bool = False
     mergeable: bool = True
+    #: The import path of a dataclass that is a ``Trainer`` callback. Its fields are options too.
+    callback: str | None = None
 
 
+_LORA = "peft.LoraConfig", {"use_dora": False}
+_RIVALS = "adapterbook.baselines.regularisers"
 METHODS = {
     # The floor: a trained head on the frozen model or, where there is no head, no training at all.
     "frozen": Registration(1, mergeable=False),
     # The nearest class mean, by cosine, on frozen features (SimpleCIL). It takes no steps.
     "class_means": Registration(1, mergeable=False),
     "full": Registration(1, mergeable=False),
-    "lora": Registration(1, "peft.LoraConfig", {"use_dora": False}),
+    "lora": Registration(1, *_LORA),
     "dora": Registration(1, "peft.LoraConfig", {"use_dora": True}),
     "hira": Registration(1, "peft.HiraConfig"),
     "pissa": Registration(1, "peft.LoraConfig", {"init_lora_weights": "pissa"}),
     # Its options are those of CoTo, ``adapter`` (one of GATED), and those of that adapter.
     "coto": Registration(1),
+    "progressive_dropout": Registration(1, *_LORA, callback=f"{_RIVALS}.ProgressiveDropout"),
+    "stochastic_depth": Registration(1, *_LORA, callback=f"{_RIVALS}.StochasticDepth"),
     "lift": Registration(1, "adapterbook.LiftConfig"),
     "adamss": Registration(1, "adapterbook.AdaMSSConfig"),
     "sd_lora": Registration(1, "adapterbook.SDLoraConfig", continual=True),
@@ -41,6 +47,18 @@ METHODS = {
 
 #: The adapters that CoTo can gate. The first is the default.
 GATED = ("lora", "dora", "hira")
+
+#: The studies of trained runs, with the version of each one's numerics.
+STUDIES = {
+    "alignment": 1,
+    "distances": 1,
+    "generation": 1,
+    "merging": 1,
+    "multi_task": 1,
+    "progress": 1,
+    "pruning": 1,
+    "shapley": 1,
+}
 
 
 def registration(name: str) -> Registration:

@@ -23,8 +23,9 @@ class RunsFailed(RuntimeError):
 
 def describe(spec: Spec) -> str:
     """Name a run in one line."""
+    study = f"{spec.study.name} study of " if spec.study else ""
     return (
-        f"{spec.key} {spec.method.name} on {spec.data.name}, lr {spec.training.lr:g}, "
+        f"{spec.key} {study}{spec.method.name} on {spec.data.name}, lr {spec.training.lr:g}, "
         f"{spec.training.steps} steps, seed {spec.seed}, {spec.split}"
     )
 
@@ -49,16 +50,20 @@ class Runner:
             InputError: Runs failed, all on bad input.
             RunsFailed: Runs failed. Either error comes only after all other runs have ended.
         """
-        specs, session = list(specs), self.session
+        return self._run(list(specs), title, weights=False)
+
+    def _run(self, specs: list[Spec], title: str, weights: bool) -> list[Record]:
+        session = self.session
+        shared = {"store": self.store, "processes": session.processes, "fresh": self.fresh}
         jobs = {
-            spec.key: Job(
-                spec=spec, store=self.store, processes=session.processes, fresh=self.fresh
-            )
+            spec.key: Job.model_validate({"spec": spec, "weights": weights, **shared})
             for spec in specs
         }
         # Reading first finds a damaged record before any time is spent on training.
         found = {key: self.store.get(job.spec) for key, job in jobs.items() if job.done()}
         missing = [job for key, job in jobs.items() if key not in found]
+        if studied := [run for job in missing for run in job.spec.runs]:
+            self._run(studied, f"{title}, weights", weights=True)  # the book keeps none
         if session.ledger:
             with session.ledger.open("a", encoding="utf-8") as ledger:
                 for key, job in jobs.items():

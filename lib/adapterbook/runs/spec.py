@@ -24,7 +24,7 @@ from pydantic import (
 )
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.registry import registration
+from adapterbook.runs.registry import STUDIES, registration
 
 
 def _canonical(value: Any) -> Any:
@@ -130,7 +130,12 @@ class Training(Frozen):
     clip: PositiveFloat | None = None
     checkpointing: bool = False
     #: With ``means``, a task ends by setting its classes' head rows to their unit mean features.
-    head: Literal["trained", "means"] = "trained"
+    #: With ``fixed``, they are set so from the frozen model before training, and never change.
+    head: Literal["trained", "means", "fixed"] = "trained"
+    #: Train on random crops of the images, mirrored half of the time.
+    augment: bool = False
+    #: Keep the weights at this many evenly spaced steps, for studies to read.
+    snapshots: NonNegativeInt = 0
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -141,8 +146,36 @@ class Training(Frozen):
         return self
 
 
+class Study(Frozen):
+    """A measurement of a run's trained weights, alone or with those of other runs."""
+
+    name: str
+    options: dict[str, JsonValue] = Field(default_factory=dict)
+    others: tuple["Spec", ...] = ()
+    #: The version of the study's numerics. Left out, it is the current one.
+    version: PositiveInt = 1
+
+    @model_validator(mode="before")
+    @classmethod
+    def _complete(cls, values: Any) -> Any:
+        if not isinstance(values, dict) or not isinstance(name := values.get("name"), str):
+            return values
+        if name not in STUDIES:
+            raise unknown("study", name, STUDIES)
+        options = _canonical(values.get("options", {}))
+        return {"version": STUDIES[name], **values, "options": options}
+
+    def __hash__(self) -> int:
+        return hash((self.name, self.version, tuple(self.options), self.others))
+
+
+_FOLDER = {"data": {"folder"}}
+#: The fields of a spec that say where things lie on one machine. No key or record holds them.
+PLACES: dict[str, Any] = {**_FOLDER, "study": {"others": {"__all__": _FOLDER}}}
+
+
 class Spec(Frozen):
-    """One run."""
+    """One run or, with ``study``, one measurement of its weights."""
 
     model: str
     data: Data
@@ -155,6 +188,7 @@ class Spec(Frozen):
     split: Literal["validation", "test"] = "validation"
     #: Further measurements of the trained model, by name.
     probes: tuple[str, ...] = ()
+    study: Study | None = None
 
     @field_validator("probes")
     @classmethod
@@ -162,7 +196,15 @@ class Spec(Frozen):
         return tuple(sorted(set(names)))
 
     @property
+    def runs(self) -> tuple["Spec", ...]:
+        """The runs whose weights a study reads. A run reads none."""
+        return (self.but(study=None), *self.study.others) if self.study else ()
+
+    @property
     def key(self) -> str:
         """The name of this run's record."""
-        fields = self.model_dump(mode="json", exclude_defaults=True, exclude={"data": {"folder"}})
+        fields = self.model_dump(mode="json", exclude_defaults=True, exclude=PLACES)
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+
+Study.model_rebuild()

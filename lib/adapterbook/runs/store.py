@@ -51,6 +51,10 @@ class Store(Frozen):
         """Return the folder for a run's checkpoints and its trained adapter."""
         return self.folder / "weights" / spec.key
 
+    def adapter(self, spec: Spec) -> Path:
+        """Return the folder that a finished run leaves its weights in."""
+        return self.workdir(spec) / "adapter"
+
     def note(self, spec: Spec, kind: Note) -> Path:
         """Return the path of one of the small files through which workers report on a run."""
         (self.folder / "state").mkdir(parents=True, exist_ok=True)

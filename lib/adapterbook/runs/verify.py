@@ -1,17 +1,22 @@
 """Retraining stored runs, to see whether their records hold."""
 
 import random
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 from adapterbook.errors import InputError
 from adapterbook.runs.machine import gpus
 from adapterbook.runs.record import Record
-from adapterbook.runs.registry import METHODS
+from adapterbook.runs.registry import METHODS, STUDIES
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
+
+#: Checking a study retrains every run that it reads, so larger ones are never picked.
+_MOST_RUNS = 6
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,14 @@ class Check:
     path: Path
     record: Record
     differences: list[str]
+
+
+def _numbers(value: Any, path: str = "") -> Iterator[tuple[str, float]]:
+    if isinstance(value, dict | list):
+        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from _numbers(item, f"{path} {name}".strip())
+    elif isinstance(value, int | float):
+        yield path, value
 
 
 def differences(old: Record, new: Record, tolerance: float) -> list[str]:
@@ -34,8 +47,10 @@ def differences(old: Record, new: Record, tolerance: float) -> list[str]:
         "trainable values": (a.sizes.get("trainable"), b.sizes.get("trainable")),
     }
     found = [f"{name} was {x}, now {y}" for name, (x, y) in exact.items() if x != y]
-    for name in sorted({*a.metrics, *b.metrics}):
-        x, y = a.metrics.get(name), b.metrics.get(name)
+    # A study's results are its probes.
+    before, after = (dict(_numbers(o.probes)) if old.spec.study else o.metrics for o in (a, b))
+    for name in sorted({*before, *after}):
+        x, y = before.get(name), after.get(name)
         if x is None or y is None or abs(x - y) > tolerance:
             found.append(f"{name} was {x}, now {y}")
     return found
@@ -49,6 +64,9 @@ def verify(store: Store, sample: int, tolerance: float, session: Session) -> lis
     for path in store.paths():
         spec = (record := Record.read(path)).spec
         current = METHODS[spec.method.name].version == spec.method.version
+        if spec.study:
+            current &= STUDIES[spec.study.name] == spec.study.version
+            current &= len(spec.runs) <= _MOST_RUNS
         # A record does not say where a user's own data lies, so such runs cannot be retrained.
         if current and not spec.data.name.startswith(PREFIX) and (spec.device != "cuda" or gpus()):
             candidates.append((path, record))

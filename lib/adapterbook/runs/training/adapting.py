@@ -22,20 +22,22 @@ def _fields(kind: Any) -> set[str]:
     return {field.name for field in dataclasses.fields(kind) if field.init} - _SET_BY_THE_RUN
 
 
-def _parts(method: Method) -> tuple[Registration, dict[str, Any], dict[str, Any] | None]:
-    """Return a method's adapter, that adapter's arguments, and those of CoTo if it is gated."""
+def _parts(method: Method) -> tuple[Registration, dict[str, Any], dict[str, Any]]:
+    """Return a method's adapter, that adapter's arguments, and those of its own callback."""
     options: dict[str, Any] = dict(method.options)
     adapter, own = METHODS[method.name], set()
     if method.name == "coto":
         if (name := options.pop("adapter", GATED[0])) not in GATED:
             raise unknown("adapter for CoTo", name, GATED)
         adapter, own = METHODS[name], _fields(ab.CoTo) | {"adapter"}
+    elif adapter.callback:
+        own = _fields(resolve_name(adapter.callback))
     known = _fields(resolve_name(adapter.config)) - set(adapter.fixed) if adapter.config else set()
     for name in options:
         if name not in known | own:
             raise unknown(f"option of {method.name}", name, known | own)
-    gates = {name: options.pop(name) for name in own & set(options)}
-    return adapter, {**options, **adapter.fixed}, gates if own else None
+    driving = {name: options.pop(name) for name in own & set(options)}
+    return adapter, {**options, **adapter.fixed}, driving
 
 
 def check(spec: Spec) -> None:
@@ -51,8 +53,11 @@ def check(spec: Spec) -> None:
 
 def callback(spec: Spec) -> Any:
     """Return what drives the method during training."""
-    gates = _parts(spec.method)[2]
-    return ab.Callback(coto=None if gates is None else ab.CoTo(**gates, seed=spec.seed))
+    adapter, _, options = _parts(spec.method)
+    if adapter.callback:
+        return resolve_name(adapter.callback)(**options)
+    gated = spec.method.name == "coto"
+    return ab.Callback(coto=ab.CoTo(**options, seed=spec.seed) if gated else None)
 
 
 def adapt(base: Base, spec: Spec, kind: Kind) -> Any:

@@ -12,6 +12,9 @@ from adapterbook.methods.heads import GrowingHead, GrowingLinear
 from adapterbook.methods.targets import find_heads
 from adapterbook.runs.training.models import Base
 
+#: A fixed head's logits are about this multiple of the cosine to each class's mean.
+_SHARPNESS = 20.0
+
 
 def _linears(modules: list[nn.Module]) -> list[Any]:
     inside = (layer for module in modules for layer in module.modules())
@@ -99,3 +102,9 @@ class Head:
         weight.copy_(normalize(earlier * normalize(weight) + normalize(sums).to(weight)))
         if bias is not None:
             bias.zero_()
+
+    @torch.no_grad()
+    def fix(self, features: Tensor, labels: Tensor) -> None:
+        """Set the rows as :meth:`set_means` does, at a length that a loss can train against."""
+        self.set_means(features, labels, earlier=0)
+        self.output.weight.mul_(_SHARPNESS / features.float().norm(dim=1).mean().item())

@@ -19,6 +19,7 @@ from adapterbook.errors import InputError
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
 from adapterbook.runs.training import adapting, encoding, features, models, process
+from adapterbook.runs.training.augmenting import crop_and_flip
 from adapterbook.runs.training.encoding import Batch, Examples, Row
 from adapterbook.runs.training.head import Head, prepare_head
 from adapterbook.runs.training.losses import answer_loss
@@ -66,9 +67,15 @@ class Learner:
         self.device = process.join(spec.device)
         self.frozen = spec.method.name in ("frozen", "class_means")
         self.by_means = spec.method.name == "class_means" or spec.training.head == "means"
-        if self.by_means and not problem.labels:
+        fixed = spec.training.head == "fixed"
+        if (self.by_means or fixed) and not problem.labels:
             raise InputError(f"Class means need classes, and this task is {self.kind}.")
-        idle = spec.method.name == "class_means" or (self.frozen and self.kind == "generation")
+        if fixed and len(problem.classes) > 1:
+            raise InputError("A fixed head serves one task. In a sequence, use head='means'.")
+        if spec.training.augment and self.kind != "image_classification":
+            raise InputError(f"augment crops images, and this task is {self.kind}. Leave it out.")
+        headless = fixed or self.kind == "generation"
+        idle = spec.method.name == "class_means" or (self.frozen and headless)
         self.steps = 0 if idle else spec.training.steps
 
         # Full fine-tuning keeps float32 weights, since its steps would vanish in bf16.
@@ -79,14 +86,14 @@ class Learner:
         base = models.load_base(spec.model, self.kind, first, dtype, revision)
         self.revision, self.core = base.revision, base.model
         self.encoder = self._encoder(base)
-        prepare_head(base, pass_through=spec.method.name == "class_means")
+        prepare_head(base, pass_through=fixed or spec.method.name == "class_means")
         self.core.to(self.device)
         process.reseed(spec.seed, "adapter")
         self.model = self.net = adapting.adapt(base, spec, self.kind)
         self.head = Head(self.model, self.core)
         if spec.training.checkpointing:
             self.core.gradient_checkpointing_enable({"use_reentrant": False})
-        if self.frozen and self._head_suffices():
+        if self.frozen and not (spec.training.augment and self.steps) and self._head_suffices():
             self.net = features.HeadOnly(self.head.modules[0])
 
     def _encoder(self, base: models.Base) -> Any:
@@ -167,6 +174,8 @@ class Learner:
 
     def loss(self, net: nn.Module, batch: Batch) -> Tensor:
         """Return the mean loss of ``net``, which is this learner's as a trainer wrapped it."""
+        if self.spec.training.augment:  # here, where the step has seeded the generator
+            batch = {**batch, "pixel_values": crop_and_flip(batch["pixel_values"])}
         with self._autocast():
             if self.kind == "generation" and self.encoder.causal:
                 routed = self.spec.method.name == "pfd"
@@ -205,13 +214,23 @@ class Learner:
         texts = self.encoder.tokenizer.batch_decode(new, skip_special_tokens=True)
         return [text.strip() for text in texts]
 
+    def _head_inputs(self, examples: Examples) -> tuple[Tensor, Tensor]:
+        labels = torch.tensor([row["label"] for row in examples.rows])
+        return self._read_by(self.head.output, self.net, examples), labels
+
+    def begin_task(self, examples: Examples, *, resumed: bool) -> None:
+        """Prepare to train a task, given its training examples."""
+        if self.spec.training.head == "fixed":
+            if not resumed:
+                self.head.fix(*self._head_inputs(examples))
+            for weight in self.head.weights():
+                weight.requires_grad_(False)
+
     def end_task(self, examples: Examples) -> None:
         """Finish a task, given its training examples."""
         if self.by_means:
-            found = self._read_by(self.head.output, self.net, examples)
-            labels = torch.tensor([row["label"] for row in examples.rows])
             earlier = self.problem.classes[: self.task].count(self.problem.classes[self.task])
-            self.head.set_means(found, labels, earlier)
+            self.head.set_means(*self._head_inputs(examples), earlier)
 
     def next_task(self) -> None:
         """Open the next task."""

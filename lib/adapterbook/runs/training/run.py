@@ -131,6 +131,7 @@ class _Run:
         if not history.trained:
             self._account()
             examples = learner.encode(self.tasks[index].train)
+            learner.begin_task(examples, resumed=history.step > 0)
             if learner.steps:
                 state, self.optimizer_state = self.optimizer_state, None
                 fit(learner, examples, self._on_step, start=history.step, optimizer_state=state)
@@ -149,6 +150,9 @@ class _Run:
         history, steps = self.history, self.learner.steps
         history.step = step
         history.logs.append({name: _number(value) for name, value in logs.items()})
+        count = self.spec.training.snapshots
+        if count and step * count // steps > (step - 1) * count // steps and not process.ranks()[0]:
+            self.learner.save_weights(self.workdir / "snapshots" / str(history.task * steps + step))
         # The last step waits for the method to close its task.
         if step < steps and math.isfinite(logs["loss"]) and self.checkpoints.due():
             self.checkpoints.save(self._account(training=True), optimizer)

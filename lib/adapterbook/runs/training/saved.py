@@ -58,7 +58,8 @@ def save(learner: Learner, folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
-def _open(folder: Path, device: str | None) -> Learner:
+def reopen(folder: Path, device: str | None = None) -> Learner:
+    """Return the learner that wrote a folder."""
     path = folder / "run.json"
     try:
         about = json.loads(path.read_text(encoding="utf-8"))
@@ -88,7 +89,7 @@ def predict(
         device: ``cpu``, ``cuda`` or ``mps``. By default, the run's own.
     """
     with process.quiet():
-        learner = _open(Path(adapter), device)
+        learner = reopen(Path(adapter), device)
         needed = "image" if learner.kind == "image_classification" else "text"
         if not isinstance(inputs, Mapping) or isinstance(inputs.get(needed, ""), str):
             raise InputError(f"Give the inputs as columns, like {{{needed!r}: [first, second]}}.")
@@ -123,7 +124,7 @@ def score(
         device: ``cpu``, ``cuda`` or ``mps``. By default, the run's own.
     """
     with process.quiet():
-        learner = _open(Path(adapter), device)
+        learner = reopen(Path(adapter), device)
         spec = learner.spec.but(split=split or learner.spec.split)
         if folder is not None:
             spec = spec.but(data=spec.data.but(folder=str(folder)))

@@ -1,0 +1,1 @@
+"""The rivals that PEFT does not ship."""

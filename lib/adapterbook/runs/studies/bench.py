@@ -1,0 +1,84 @@
+"""One model that holds the adapters of several runs."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from adapterbook.errors import InputError
+from adapterbook.runs.spec import Spec
+from adapterbook.runs.training import saved
+from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
+
+
+class Trained(NamedTuple):
+    """A finished run, and the folder that it worked in."""
+
+    spec: Spec
+    workdir: Path
+
+    @property
+    def adapter(self) -> Path:
+        """The folder of its final weights."""
+        return self.workdir / "adapter"
+
+    def snapshots(self) -> dict[int, Path]:
+        """Return the folders of its earlier weights, by step."""
+        found = {int(folder.name): folder for folder in self.workdir.glob("snapshots/[0-9]*")}
+        if not found:
+            raise InputError("This study reads earlier weights. Train with snapshots above 0.")
+        return dict(sorted(found.items()))
+
+    def at(self, share: float) -> Path:
+        """Return the folder of its weights after a share of its steps."""
+        if share == 1:
+            return self.adapter
+        steps, wanted = self.snapshots(), share * self.spec.training.steps
+        nearest = min(steps, key=lambda step: abs(step - wanted))
+        if abs(nearest - wanted) >= 1:
+            raise InputError(f"No snapshot lies at step {wanted:g}, only at {list(steps)}.")
+        return steps[nearest]
+
+
+def need(runs: Sequence[Trained], least: int, most: float) -> None:
+    """Refuse a group of runs of the wrong size, or on several base models."""
+    if not least <= len(runs) <= most:
+        size = least if least == most else f"at least {least}"
+        raise InputError(f"This study takes groups of {size} run(s), not of {len(runs)}.")
+    if len({run.spec.model for run in runs}) > 1:
+        raise InputError("The runs of one study must adapt the same model.")
+
+
+class Bench:
+    """A run's model, ready to be scored on that run's split.
+
+    Args:
+        run: Gives the model, the data, and the adapter named ``default``.
+        rows: Score on at most this many rows of each task.
+    """
+
+    def __init__(self, run: Trained, rows: int | None = None) -> None:
+        spec, self.learner = run.spec, saved.reopen(run.adapter, run.spec.device)
+        self.model = self.learner.model
+        if rows:
+            spec = spec.but(data=spec.data.but(max_eval=min(rows, spec.data.max_eval or rows)))
+        self.exams = [Exam.of(self.learner, task, spec.split) for task in saved.tasks_of(spec)]
+
+    def load(self, folders: Sequence[Path]) -> list[str]:
+        """Add some adapters, and return their names."""
+        start = len(self.model.peft_config)
+        names = [f"run_{start + index}" for index in range(len(folders))]
+        for name, folder in zip(names, folders, strict=True):
+            self.model.load_adapter(folder, name, torch_device="cpu")
+        return names
+
+    def score(self) -> float:
+        """Score the active adapter."""
+        with fastest(self.learner):
+            return evaluate(self.learner, self.exams)[1]
+
+    def take(self, name: str) -> float:
+        """Score an adapter that was just made, and delete it."""
+        score = self.score()
+        self.model.set_adapter("default")
+        self.model.delete_adapter(name)
+        return score
