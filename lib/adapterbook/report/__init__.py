@@ -4,6 +4,7 @@ from adapterbook.report.claims import claim
 from adapterbook.report.glue import glue
 from adapterbook.report.intervals import Estimate, paired, verdict
 from adapterbook.report.plots import plot_curves, plot_heatmap, plot_seeds, plot_tuning
+from adapterbook.report.published import published
 from adapterbook.report.style import colour, title, use_style
 from adapterbook.report.tables import summary, table
 
@@ -17,6 +18,7 @@ __all__ = [
     "plot_heatmap",
     "plot_seeds",
     "plot_tuning",
+    "published",
     "summary",
     "table",
     "title",

@@ -10,6 +10,8 @@ METHODS = {
     "hira": ("HiRA", "#882255"),
     "pissa": ("PiSSA", "#8c8c22"),
     "coto": ("CoTo", "#d55e00"),
+    "progressive_dropout": ("Progressive dropout", "#44aa99"),
+    "stochastic_depth": ("Stochastic depth", "#aa4499"),
     "lift": ("LIFT", "#009e73"),
     "adamss": ("AdaMSS", "#cc79a7"),
     "sd_lora": ("SD-LoRA", "#e69f00"),

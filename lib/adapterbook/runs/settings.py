@@ -53,9 +53,15 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def settings_file(root: Path, chapter: str) -> Path:
-    """Find ``notebooks/CHAPTER.yml`` or ``notebooks/CHAPTER/settings.yml``."""
-    files = {path.stem: path for path in root.glob("notebooks/*.yml")}
-    files |= {path.parent.name: path for path in root.glob("notebooks/*/settings.yml")}
+    """Find ``notebooks/CHAPTER.yml`` or ``notebooks/CHAPTER/settings.yml``.
+
+    A section on other models and data, such as ``coto/generation``, may have its own file.
+    """
+    folder = root / "notebooks"
+    files = {
+        path.relative_to(folder).with_suffix("").as_posix().removesuffix("/settings"): path
+        for path in (*folder.glob("*.yml"), *folder.glob("*/*.yml"))
+    }
     if chapter not in files:
         raise unknown("chapter", chapter, files)
     return files[chapter]
