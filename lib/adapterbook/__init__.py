@@ -13,19 +13,35 @@ __all__ = [
     "LiftConfig",
     "PFDConfig",
     "SDLoraConfig",
+    "align",
     "attach",
     "combine",
     "export_lora",
     "fit_means",
+    "interpolate",
+    "merge",
     "next_task",
+    "prune",
     "remove_task",
+    "shapley_values",
 ]
+_ANALYSIS = {
+    "align": "analysis.alignment",
+    "interpolate": "analysis.merging",
+    "merge": "analysis.merging",
+    "prune": "analysis.pruning",
+    "shapley_values": "analysis.shapley",
+}
 
 # Importing torch takes seconds, which the command line should not pay. The methods load on first
 # use, or as soon as PEFT does, so that its loaders know our adapter types.
 import_after("peft", "adapterbook.methods")
 
 if TYPE_CHECKING:
+    from adapterbook.analysis.alignment import align
+    from adapterbook.analysis.merging import interpolate, merge
+    from adapterbook.analysis.pruning import prune
+    from adapterbook.analysis.shapley import shapley_values
     from adapterbook.methods import (
         AdaMSSConfig,
         Callback,
@@ -44,7 +60,7 @@ if TYPE_CHECKING:
 
 def __getattr__(name: str) -> Any:
     if name in __all__:
-        return getattr(import_module("adapterbook.methods"), name)
+        return getattr(import_module(f"adapterbook.{_ANALYSIS.get(name, 'methods')}"), name)
     raise AttributeError(f"module 'adapterbook' has no attribute {name!r}")
 
 

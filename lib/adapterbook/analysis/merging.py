@@ -1,0 +1,228 @@
+r"""Merge adapters, in the three ways that CoTo is tested with (Zhuang et al., 2025).
+
+The ensemble averages updates, :math:`\sum_i w_i B_i A_i`. Fusion averages factors,
+:math:`(\sum_i w_i B_i)(\sum_i w_i A_i)`, which keeps the rank and adds cross terms.
+"""
+
+import copy
+import math
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from adapterbook.analysis import adapters as stock
+from adapterbook.analysis.adapters import Factors
+from adapterbook.analysis.lego import lego
+from adapterbook.errors import InputError, unknown
+from adapterbook.methods.options import Count, Index, Number, check
+
+Merge = Literal["ensemble", "fusion", "lego"]
+
+
+def merge(
+    model: nn.Module,
+    adapters: Sequence[str],
+    weights: Sequence[float] | None = None,
+    *,
+    method: Literal["ensemble", "fusion", "lego"] = "ensemble",
+    name: str = "merged",
+    rank: int | None = None,
+    head: str | None = None,
+    seed: int = 0,
+) -> None:
+    """Merge LoRA, DoRA or HiRA adapters into a new one, and make it the active adapter.
+
+    Args:
+        model: A ``PeftModel`` with the adapters loaded. They are left as they are.
+        adapters: Their names.
+        weights: One for each adapter. By default they are equal, and add up to 1.
+        method: ``ensemble`` is the weighted sum of the updates, and its rank is the sum of the
+            ranks. ``fusion`` averages A and B separately, so it needs equal ranks and weights that
+            add up to 1. ``lego`` clusters the rank-one parts of all adapters, at equal weights.
+            DoRA allows only fusion, which averages its magnitudes too.
+        name: The new adapter's name.
+        rank: For ``lego``, the number of clusters. By default twice the adapters' mean rank.
+        head: The adapter whose ``modules_to_save`` are copied. By default they are averaged.
+        seed: Seeds the clustering.
+    """
+    stock.check_model(model)
+    stock.check_new_name(model, name)
+    factors, heads = _merged(model, adapters, weights, method, rank, head, seed)
+    stock.write(model, name, factors, heads, like=adapters[0])
+    stock.activate(model, name)
+
+
+def interpolate(
+    model: nn.Module,
+    first: str,
+    second: str,
+    points: int = 11,
+    *,
+    method: Literal["ensemble", "fusion"] = "fusion",
+) -> Generator[float, None, None]:
+    """Yield the weight of ``second``, from 0 to 1, while the model holds that blend.
+
+    The model is put back as it was when the loop ends, also by ``break`` or an error. If you keep
+    the iterator in a variable and stop early, call its ``close()``.
+
+    Args:
+        model: A ``PeftModel`` with both adapters loaded.
+        first: The adapter at weight 0.
+        second: The adapter at weight 1.
+        points: How many evenly spaced blends to visit, both ends included.
+        method: As in :func:`merge`. Heads are blended too.
+    """
+    stock.check_model(model)
+    check("method", method, Literal["ensemble", "fusion"])
+    check("points", points, Count)
+    if points < 2:
+        raise InputError("points must be at least 2, for the two ends.")
+    _merged(model, [first, second], None, method)  # so that bad input fails before the loop
+    return _blends(model, [first, second], points, method)
+
+
+def _blends(
+    model: Any, pair: list[str], points: int, method: Merge
+) -> Generator[float, None, None]:
+    name = "blend"
+    while name in model.peft_config:
+        name += "_"
+    for weight in (point / (points - 1) for point in range(points)):
+        try:
+            with stock.restored(model):
+                merge(model, pair, [1 - weight, weight], method=method, name=name)
+                yield weight
+        finally:
+            if name in model.peft_config:
+                model.delete_adapter(name)
+
+
+def ensemble(parts: Sequence[Factors], weights: Sequence[float]) -> tuple[Tensor, Tensor]:
+    """Stack the factors, so that their product is the weighted sum of the updates."""
+    ups = [weight * part.up for part, weight in zip(parts, weights, strict=True)]
+    return torch.cat([part.down for part in parts]), torch.cat(ups, dim=1)
+
+
+def fusion(parts: Sequence[Factors], weights: Sequence[float]) -> tuple[Any, Any]:
+    """Average each factor on its own."""
+    return _sum([p.down for p in parts], weights), _sum([p.up for p in parts], weights)
+
+
+def check_alike(sources: dict[str, dict[str, Factors]], action: str, ranks: bool = True) -> None:
+    """Refuse adapters that differ in their modules or, with ``ranks``, in a module's rank."""
+    (first, ours), *others = sources.items()
+    remedy = "Merge them with method='ensemble'."
+    for other, theirs in others:
+        if odd := sorted(ours.keys() ^ theirs.keys()):
+            raise InputError(
+                f"{action} needs adapters on the same modules, but only one of {first!r} and "
+                f"{other!r} acts on {odd[0]}. {remedy}"
+            )
+        for module in ours if ranks else ():
+            if (rank := len(ours[module].down)) != len(theirs[module].down):
+                raise InputError(
+                    f"{action} needs equal ranks, but in {module} {first!r} has {rank} and "
+                    f"{other!r} has {len(theirs[module].down)}. {remedy}"
+                )
+
+
+def _merged(
+    model: nn.Module,
+    adapters: Sequence[str],
+    weights: Sequence[float] | None,
+    method: Merge,
+    rank: int | None = None,
+    head: str | None = None,
+    seed: int = 0,
+) -> tuple[dict[str, Factors], dict[str, nn.Module]]:
+    """Check the input and work out the merged adapter, without touching the model."""
+    check("method", method, Merge)
+    check("rank", rank, Count | None)
+    check("seed", seed, Index)
+    if isinstance(adapters, str) or not isinstance(adapters, Sequence) or not adapters:
+        raise InputError(f"adapters must be a list of adapter names, not {adapters!r}.")
+    weights = _weights(weights, len(adapters), method)
+    sources = {adapter: stock.read_factors(model, adapter) for adapter in adapters}
+    _check_method(sources, list(adapters), method, rank)
+    factors = {}
+    for module in dict.fromkeys(module for source in sources.values() for module in source):
+        present = [i for i, adapter in enumerate(adapters) if module in sources[adapter]]
+        parts, shares = (
+            [sources[adapters[i]][module] for i in present],
+            [weights[i] for i in present],
+        )
+        if method == "lego":
+            down, up = lego(parts, rank, seed)
+        else:
+            down, up = (fusion if method == "fusion" else ensemble)(parts, shares)
+        bias = _sum([part.bias for part in parts], shares)
+        magnitude = _sum([part.magnitude for part in parts], shares)
+        factors[module] = Factors(down, up, parts[0].scale, bias, magnitude)
+    if head is None:
+        heads = stock.read_heads(model, adapters)
+        return factors, {name: _mean_head(name, heads[name], weights) for name in heads}
+    if head not in adapters:
+        raise unknown("head", head, adapters)
+    return factors, stock.copy_heads(model, head)
+
+
+def _weights(given: Any, count: int, method: Merge) -> list[float]:
+    if given is None:
+        return [1 / count] * count
+    weights = given.tolist() if hasattr(given, "tolist") else given
+    check("weights", weights, list[Number])
+    if len(weights) != count:
+        raise InputError(f"There are {len(weights)} weights for {count} adapters. Give one each.")
+    if method == "fusion" and not math.isclose(sum(weights), 1, abs_tol=1e-6):
+        raise InputError(
+            f"Fusion's weights must add up to 1, not {sum(weights):g}, since both factors are "
+            "multiplied by them. To add or subtract updates, use method='ensemble'."
+        )
+    if method == "lego" and not all(math.isclose(w, 1 / count, abs_tol=1e-6) for w in weights):
+        raise InputError("LoRA-LEGO has no weights. Leave them out, or use method='ensemble'.")
+    return [float(weight) for weight in weights]
+
+
+def _check_method(
+    sources: dict[str, dict[str, Factors]], adapters: list[str], method: Merge, rank: int | None
+) -> None:
+    dora = {part.magnitude is not None for source in sources.values() for part in source.values()}
+    if len(dora) > 1:
+        raise InputError("DoRA and plain LoRA cannot be merged. Merge adapters of one kind.")
+    if True in dora and method != "fusion":
+        raise InputError(
+            f"DoRA rescales the whole weight, so its update is not low-rank and method={method!r} "
+            "cannot hold it. Use method='fusion', which averages its parameters."
+        )
+    if method != "ensemble":
+        check_alike(sources, f"method={method!r}", ranks=method == "fusion")
+    if rank is not None:
+        if method != "lego":
+            raise InputError(f"Only method='lego' takes a rank. Leave it out for {method!r}.")
+        units = max(sum(len(sources[a][m].down) for a in adapters) for m in sources[adapters[0]])
+        if rank > units:
+            raise InputError(f"rank must be at most {units}, the sum of the ranks, not {rank}.")
+
+
+def _mean_head(name: str, heads: list[nn.Module], weights: list[float]) -> nn.Module:
+    states = [head.state_dict() for head in heads]
+    shapes = [{key: tensor.shape for key, tensor in state.items()} for state in states]
+    remedy = "Pass head= with the adapter whose head to keep."
+    if any(shape != shapes[0] for shape in shapes):
+        raise InputError(f"The adapters' copies of {name} differ in shape. {remedy}")
+    if min(weights) < 0 or not any(weights):
+        raise InputError(f"{name} has no average under the weights {weights}. {remedy}")
+    shares = [weight / sum(weights) for weight in weights]
+    mean = copy.deepcopy(heads[0])
+    for key, tensor in mean.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.copy_(_sum([state[key].cpu().double() for state in states], shares))
+    return mean
+
+
+def _sum(tensors: Iterable[Tensor | None], weights: Iterable[float]) -> Any:
+    """Return the weighted sum of those that exist, or ``None`` if none does."""
+    terms = [w * tensor for tensor, w in zip(tensors, weights, strict=True) if tensor is not None]
+    return sum(terms) if terms else None
