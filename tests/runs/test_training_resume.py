@@ -15,6 +15,8 @@ from training_specs import make, result, weights
 TWO = {"tasks": 2, "max_eval": 8}
 SPECS = {
     "coto": make("vit", "coto", {"lora_dropout": 0.3}, steps=6, accumulate=2, warmup=0.3),
+    "depth": make("vit", "stochastic_depth", steps=6, head="fixed", augment=True),
+    "dropout": make("vit", "progressive_dropout", steps=6),
     "lift": make("llama", "lift", {"r": 1, "refresh_every": 2}, steps=6),
     "adamss": make("vit", "adamss", {"subspaces": 3, "target_subspaces": 2}, steps=6),
     "pissa": make("vit", "pissa", steps=6, optimizer="sgd"),

@@ -1,7 +1,7 @@
 """Where each named data set comes from, and whom to credit."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from adapterbook.data.task import Kind
 
@@ -107,6 +107,12 @@ SOURCES = {
     "gtsrb": _images("Stallkamp et al. 2011", "tanganke/gtsrb"),
     "omniglot": _images("Lake et al. 2015"),
     "dtd10": _images("Cimpoi et al. 2014", "tanganke/dtd", classes=10),
+    "dtd": _images("Cimpoi et al. 2014", "tanganke/dtd"),
+    "eurosat": _images("Helber et al. 2019", "tanganke/eurosat"),
+    "food101": replace(_images("Bossard et al. 2014", "ethz/food101"), test="validation"),
+    "oxford_pets": _images("Parkhi et al. 2012", "timm/oxford-iiit-pet"),
+    "stanford_cars": _images("Krause et al. 2013", "tanganke/stanford_cars"),
+    "sun397": _images("Xiao et al. 2010", "tanganke/sun397"),
     "glue/cola": _glue("cola", "Warstadt et al. 2019", "sentence", metric="matthews"),
     "glue/sst2": _glue("sst2", "Socher et al. 2013", "sentence"),
     "glue/mrpc": _glue("mrpc", "Dolan and Brockett 2005", *_PAIR),

@@ -131,7 +131,9 @@ class Training(Frozen):
     checkpointing: bool = False
     #: With ``means``, a task ends by setting its classes' head rows to their unit mean features.
     #: With ``fixed``, they are set so from the frozen model before training, and never change.
-    head: Literal["trained", "means", "fixed"] = "trained"
+    #: With ``prompts``, CLIP's text tower reads ``prompt``, with each class's name for the braces.
+    head: Literal["trained", "means", "fixed", "prompts"] = "trained"
+    prompt: str = "a photo of a {}."
     #: Train on random crops of the images, mirrored half of the time.
     augment: bool = False
     #: Keep the weights at this many evenly spaced steps, for studies to read.
@@ -143,6 +145,8 @@ class Training(Frozen):
             raise InputError("accumulate cannot exceed batch_size, which counts the whole step.")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(f"betas must lie in [0, 1), unlike {self.betas}.")
+        if "{}" not in self.prompt:
+            raise InputError(f"The prompt {self.prompt!r} needs {{}} where the class's name goes.")
         return self
 
 

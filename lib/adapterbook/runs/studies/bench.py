@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from adapterbook.errors import InputError
+from adapterbook.methods.bridge import adapted_modules
+from adapterbook.methods.coto import switched_off
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
@@ -74,6 +76,11 @@ class Bench:
     def score(self) -> float:
         """Score the active adapter."""
         with fastest(self.learner):
+            return evaluate(self.learner, self.exams)[1]
+
+    def score_without_adapters(self) -> float:
+        """Score the frozen model under the active adapter's head."""
+        with switched_off(self.model, adapted_modules(self.model)):
             return evaluate(self.learner, self.exams)[1]
 
     def take(self, name: str) -> float:

@@ -53,6 +53,20 @@ class Problem(Frozen):
         return cls(kind=kind, labels=labels, classes=classes)
 
 
+def _check(spec: Spec, problem: Problem) -> None:
+    """Refuse a head or an augmentation that does not suit the data."""
+    head, kind = spec.training.head, problem.kind
+    if not problem.labels and (head != "trained" or spec.method.name == "class_means"):
+        what = "Prompts" if head == "prompts" else "Class means"
+        raise InputError(f"{what} need classes, and this task is {kind}.")
+    if head in ("fixed", "prompts") and (
+        len(problem.classes) > 1 or spec.method.name == "class_means"
+    ):
+        raise InputError(f"head={head!r} suits neither sequences nor class_means. Use 'means'.")
+    if spec.training.augment and kind != "image_classification":
+        raise InputError(f"augment crops images, and this task is {kind}. Leave it out.")
+
+
 class Learner:
     """A model in its first task.
 
@@ -67,14 +81,9 @@ class Learner:
         self.device = process.join(spec.device)
         self.frozen = spec.method.name in ("frozen", "class_means")
         self.by_means = spec.method.name == "class_means" or spec.training.head == "means"
-        fixed = spec.training.head == "fixed"
-        if (self.by_means or fixed) and not problem.labels:
-            raise InputError(f"Class means need classes, and this task is {self.kind}.")
-        if fixed and len(problem.classes) > 1:
-            raise InputError("A fixed head serves one task. In a sequence, use head='means'.")
-        if spec.training.augment and self.kind != "image_classification":
-            raise InputError(f"augment crops images, and this task is {self.kind}. Leave it out.")
-        headless = fixed or self.kind == "generation"
+        _check(spec, problem)
+        fixed, prompted = spec.training.head == "fixed", spec.training.head == "prompts"
+        headless = fixed or prompted or self.kind == "generation"
         idle = spec.method.name == "class_means" or (self.frozen and headless)
         self.steps = 0 if idle else spec.training.steps
 
@@ -83,7 +92,8 @@ class Learner:
         first = problem.labels[: problem.classes[0]] if problem.classes else ()
         process.reseed(spec.seed, "head")
         dtype = torch.bfloat16 if half else torch.float32
-        base = models.load_base(spec.model, self.kind, first, dtype, revision)
+        prompt = spec.training.prompt if prompted else None
+        base = models.load_base(spec.model, self.kind, first, dtype, revision, prompt)
         self.revision, self.core = base.revision, base.model
         self.encoder = self._encoder(base)
         prepare_head(base, pass_through=fixed or spec.method.name == "class_means")

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,13 +39,20 @@ def load_base(
     labels: tuple[str, ...] = (),
     dtype: torch.dtype = torch.float32,
     revision: str | None = None,
+    prompt: str | None = None,
 ) -> Base:
-    """Load a model for a kind of task, with an untrained head for ``labels`` where it needs one."""
+    """Load a model for a kind of task, with an untrained head for ``labels`` where it needs one.
+
+    With a ``prompt``, the model is CLIP, and has no head but a prompt for each label.
+    """
+    prompts = [prompt.replace("{}", label.replace("_", " ")) for label in labels] if prompt else []
     if name.startswith(tiny.PREFIX) and not Path(name).is_dir():
         config = _with_head(tiny.config(name), kind, labels)
-        model = tiny.model(_auto_class(name, config, kind), config).to(dtype).eval()
+        model = tiny.model(_auto_class(name, config, kind, prompts), config).to(dtype).eval()
+        if prompts:
+            model.set_prompts(tiny.tokenizer(name), prompts)
         images = kind == "image_classification"
-        return Base(model, {} if images else tiny.tokenizer(name), None)
+        return Base(model, {"size": tiny.PIXELS} if images else tiny.tokenizer(name), None)
     with _explained(name):
         found = Path(cached_file(name, "config.json", revision=revision) or "config.json")
         local = Path(name).is_dir()
@@ -53,7 +60,7 @@ def load_base(
         config = _with_head(transformers.AutoConfig.from_pretrained(name, **where), kind, labels)
         if getattr(config, "quantization_config", None):
             raise InputError(f"{name} is quantised, which is not supported. Use its original.")
-        model, report = _auto_class(name, config, kind).from_pretrained(
+        model, report = _auto_class(name, config, kind, prompts).from_pretrained(
             name,
             config=config,
             dtype=dtype,
@@ -62,6 +69,8 @@ def load_base(
             output_loading_info=True,
             **where,
         )
+        if prompts:
+            model.set_prompts(transformers.AutoTokenizer.from_pretrained(name, **where), prompts)
         if kind == "image_classification":
             settings = cached_file(name, "preprocessor_config.json", revision=where["revision"])
             processor = json.loads(Path(settings or "preprocessor_config.json").read_bytes())
@@ -102,7 +111,15 @@ def name_classes(config: Any, labels: tuple[str, ...]) -> None:
     config.label2id = {label: index for index, label in enumerate(labels)}
 
 
-def _auto_class(name: str, config: Any, kind: Kind) -> Any:
+def _auto_class(name: str, config: Any, kind: Kind, prompts: Sequence[str]) -> Any:
+    if prompts:
+        from adapterbook.runs.training.prompted import PromptedClip
+
+        if config.model_type != "clip" or kind != "image_classification":
+            raise InputError(
+                f"head='prompts' needs CLIP and images, not {name} on {kind}. Choose another head."
+            )
+        return PromptedClip
     if kind == "image_classification":
         auto = transformers.AutoModelForImageClassification
     elif kind != "generation":

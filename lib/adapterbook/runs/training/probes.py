@@ -120,6 +120,8 @@ def check(spec: Spec) -> None:
     for name in spec.probes:
         if name not in PROBES:
             raise unknown("probe", name, PROBES)
+        if name == "spectrum" and spec.training.head == "prompts":
+            raise InputError("The spectrum probe cannot read CLIP's text tower. Leave it out.")
         if spec.method.name not in PROBES[name][1]:
             suited = ", ".join(sorted(PROBES[name][1]))
             raise InputError(f"The {name} probe cannot measure {spec.method.name}, only {suited}.")

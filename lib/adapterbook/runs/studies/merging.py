@@ -1,0 +1,20 @@
+"""Adapters of one task, merged."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import adapterbook as ab
+from adapterbook.runs.studies.bench import Bench, Trained, need
+
+
+def merging(runs: Sequence[Trained], merges: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
+    """Score each of some merges, given by name as the arguments of :func:`adapterbook.merge`."""
+    need(runs, 2, math.inf)
+    bench = Bench(runs[0])
+    names = ["default", *bench.load([run.adapter for run in runs[1:]])]
+    scores = {}
+    for label, arguments in merges.items():
+        ab.merge(bench.model, names, seed=runs[0].spec.seed, **arguments)
+        scores[label] = bench.take("merged")
+    return scores
