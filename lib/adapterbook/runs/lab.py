@@ -177,7 +177,7 @@ class Lab:
         return {label: [next(records) for _ in range(count)] for label in specs}
 
     def study(
-        self, name: str, runs: Mapping[str, Iterable[Record | Sequence[Record]]], **options: Any
+        self, name: str, runs: Mapping[str, Sequence[Record]], *, together: int = 1, **options: Any
     ) -> dict[str, list[Record]]:
         """Measure trained weights, and return a record of each measurement.
 
@@ -186,19 +186,25 @@ class Lab:
 
         Args:
             name: The :ref:`study <studies>`.
-            runs: For each label, the runs to measure one by one, or groups to measure together.
-                A group's record has the seed of its first run.
+            runs: Records by label, as :meth:`final` returns them.
+            together: Cut each label's runs into groups of this many, which share no run, and
+                measure each group. Its record has the seed of its first run.
             **options: The study's own.
         """
-
-        def spec_of(group: Record | Sequence[Record]) -> Spec:
-            first, *others = [group.spec] if isinstance(group, Record) else [r.spec for r in group]
-            study = {"name": name, "options": options, "others": others}
-            return first.but(study=validated(Study, study, f"The {name} study"))
-
-        specs = {label: list(map(spec_of, groups)) for label, groups in runs.items()}
-        records = iter(self._run([spec for each in specs.values() for spec in each], name))
-        return {label: [next(records) for _ in each] for label, each in specs.items()}
+        specs: dict[str, list[Spec]] = {}
+        for label, records in runs.items():
+            if not 1 <= together <= len(records):
+                raise InputError(
+                    f"This {name} study takes {together} run(s) at a time, and {label} has "
+                    f"{len(records)}. Raise seeds."
+                )
+            specs[label] = []
+            for start in range(0, len(records) - together + 1, together):
+                first, *others = (record.spec for record in records[start : start + together])
+                study = {"name": name, "options": options, "others": others}
+                specs[label].append(first.but(study=validated(Study, study, f"The {name} study")))
+        found = iter(self._run([spec for each in specs.values() for spec in each], name))
+        return {label: [next(found) for _ in each] for label, each in specs.items()}
 
     def adapter(self, record: Record) -> Path:
         """Return the folder of a run's trained adapter, if it was trained on this machine."""
