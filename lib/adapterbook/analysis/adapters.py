@@ -159,6 +159,9 @@ def write(
     model: Any, name: str, factors: dict[str, Factors], heads: dict[str, nn.Module], like: str
 ) -> None:
     """Add an adapter without activating it. Options such as dropout are those of ``like``."""
+    if model.peft_config[like].peft_type == "HIRA":  # PEFT ignores rank_pattern on a fresh model
+        rank = max(len(part.down) for part in factors.values())
+        factors = {module: _padded(part, rank) for module, part in factors.items()}
     config = _config(model, model.peft_config[like], factors, list(heads))
     with restored(model), torch.random.fork_rng([]):  # PEFT draws a start that we overwrite
         model.add_adapter(name, config)
@@ -207,6 +210,11 @@ def _tensors(layer: Any, adapter: str) -> dict[str, Tensor]:
             if getattr(store[adapter], "bias", None) is not None:
                 found["bias"] = store[adapter].bias
     return found
+
+
+def _padded(part: Factors, rank: int) -> Factors:
+    pad, extra = nn.functional.pad, rank - len(part.down)
+    return part._replace(down=pad(part.down, (0, 0, 0, extra)), up=pad(part.up, (0, extra)))
 
 
 def _config(model: Any, like: Any, factors: dict[str, Factors], heads: list[str]) -> Any:

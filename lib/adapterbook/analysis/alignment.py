@@ -33,6 +33,7 @@ class Alignment(NamedTuple):
     size: float
 
 
+@torch.inference_mode(False)
 def align(
     model: nn.Module, adapter: str, to: str, *, name: str = "aligned", steps: int = 500
 ) -> dict[str, Alignment]:
@@ -68,7 +69,6 @@ def align(
     return {module: report[module] for module in moving}
 
 
-@torch.inference_mode(False)
 @torch.enable_grad()
 def _search(pairs: Sequence[tuple[Factors, Factors]], steps: int) -> tuple[Tensor, Tensor, Tensor]:
     """Return the best P of each pair, and the gaps before and after. All pairs share one rank."""

@@ -21,6 +21,7 @@ from adapterbook.methods.options import Count, Index, Number, check
 Merge = Literal["ensemble", "fusion", "lego"]
 
 
+@torch.inference_mode(False)  # PEFT could not switch to tensors made in that mode
 def merge(
     model: nn.Module,
     adapters: Sequence[str],

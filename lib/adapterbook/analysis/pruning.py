@@ -4,6 +4,7 @@ import re
 import warnings
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor, nn
 
 from adapterbook.analysis import adapters as stock
@@ -16,6 +17,7 @@ from adapterbook.methods.targets import ROLES, block_of, find_targets
 _THIRDS = ("low", "middle", "high")
 
 
+@torch.inference_mode(False)
 def prune(
     model: nn.Module,
     keep: str | Sequence[str] | None = None,
@@ -51,7 +53,7 @@ def prune(
         if module in kept
     }
     if not pruned:  # PEFT cannot hold an adapter without modules, so one stays and does nothing
-        warnings.warn(f"keep={keep!r} keeps no module, so {name!r} has only heads.", stacklevel=2)
+        warnings.warn(f"keep={keep!r} keeps no module, so {name!r} has only heads.", stacklevel=3)
         module, part = next(iter(factors.items()))
         pruned = {module: Factors(part.down, 0 * part.up, part.scale)}
     stock.write(model, name, pruned, stock.copy_heads(model, adapter), like=adapter)
