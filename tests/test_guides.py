@@ -17,7 +17,12 @@ STAND_INS = {
 
 @pytest.mark.parametrize(
     ("page", "result"),
-    [("README.md", "model"), ("book/your-model.md", "merged"), ("book/rerunning.md", "runs")],
+    [
+        ("README.md", "model"),
+        ("book/your-model.md", "merged"),
+        ("book/your-adapters.md", "shares"),
+        ("book/rerunning.md", "runs"),
+    ],
 )
 def test_the_examples_run(page, result, tmp_path, monkeypatch):
     code = "\n".join(re.findall(r"```python\n(.*?)```", (CHECKOUT / page).read_text(), re.DOTALL))
