@@ -1,0 +1,86 @@
+# Few-shot image classification, for the first five sections. Each scale is laid over `common`.
+format: 1
+
+common:
+  data: {shots: 16}
+  # CLIP-LoRA's optimiser. Every method takes its rate from a grid, so `lr` is only a placeholder.
+  training: {lr: 2e-4, betas: [0.9, 0.999], weight_decay: 0.01, schedule: cosine, snapshots: 8}
+  methods:
+    frozen: {training: {steps: 0, snapshots: 0}}
+    # The baseline is the authors': rank 2, scaled by 1/sqrt(2), with dropout on its input.
+    lora:
+      options: &lora
+        {r: 2, lora_alpha: 1, use_rslora: true, lora_dropout: 0.25, target_modules: [query, key, value]}
+    coto: {options: *lora}
+    No dropout: {name: lora, options: &plain {<<: *lora, lora_dropout: 0}}
+    Dropout falling to 0: {name: progressive_dropout, options: *plain}
+    Dropout falling to 0.25: {name: progressive_dropout, options: {<<: *plain, last_rate: 0.25}}
+    stochastic_depth: {options: *lora}
+    dora: {options: *lora}
+    DoRA with CoTo: {name: coto, options: {<<: *lora, adapter: dora}}
+    hira: {options: &hira {r: 2, hira_dropout: 0.25, target_modules: [query, key, value]}}
+    HiRA with CoTo: {name: coto, options: {<<: *hira, adapter: hira}}
+
+smoke:
+  model: tiny/clip
+  data: {name: generated/images, classes: 3, shots: 4, max_eval: 24}
+  training: {steps: 12, batch_size: 6, head: prompts, prompt: "{}", snapshots: 4}
+  seeds: 3
+  rates: [1e-2]
+  methods:
+    hira: &smoke_hira {rates: [0.1]}
+    HiRA with CoTo: *smoke_hira
+  extra:
+    datasets: [{data: {name: digits}}]
+    sparsities: [0.5]
+    evaluations: 52
+    rows: 12
+
+cpu:
+  model: facebook/dinov2-small
+  data: {name: gtsrb, classes: 10, image_size: 42, max_eval: 300}
+  training: {steps: 144, batch_size: 12, head: fixed}
+  # Fusion takes two runs, so this makes eight pairs.
+  seeds: 16
+  rates: [1e-3, 3e-3, 9e-3, 2.7e-2]
+  methods:
+    # HiRA's update is multiplied by the weights, which are small.
+    hira: &cpu_hira {rates: [9e-3, 2.7e-2, 8e-2, 0.24]}
+    HiRA with CoTo: *cpu_hira
+  extra:
+    # The further data sets of the pruning section. Each has 160 training images.
+    datasets:
+      - data: {name: cifar100}
+      - data: {name: dtd10}
+      - data: {name: omniglot, classes: 40, shots: 4}
+    sparsities: [0.25, 0.5, 0.7, 0.9]
+    # For Shapley values: how many coalitions are scored, and on how many images.
+    evaluations: 100
+    rows: 100
+
+paper:
+  model: openai/clip-vit-base-patch16
+  precision: bf16
+  data: {name: dtd}
+  training: {steps: 8000, batch_size: 32, head: prompts, prompt: "{} texture.", augment: true}
+  seeds: 6
+  rates: [5e-5, 1e-4, 5e-4, 1e-3, 5e-3]
+  methods:
+    hira: &paper_hira {rates: [5e-4, 1e-3, 5e-3, 1e-2, 5e-2]}
+    HiRA with CoTo: *paper_hira
+  extra:
+    # The prompts are those of CoOp (Zhou et al. 2022). Five sets are read from class folders.
+    datasets:
+      - {data: {name: imagenet}, training: &photo {prompt: "a photo of a {}."}}
+      - {data: {name: sun397}, training: *photo}
+      - {data: {name: fgvc_aircraft}, training: {prompt: "a photo of a {}, a type of aircraft."}}
+      - {data: {name: eurosat}, training: {prompt: "a centered satellite photo of {}."}}
+      - {data: {name: stanford_cars}, training: *photo}
+      - {data: {name: food101}, training: {prompt: "a photo of {}, a type of food."}}
+      - {data: {name: oxford_pets}, training: {prompt: "a photo of a {}, a type of pet."}}
+      - {data: {name: flowers102}, training: {prompt: "a photo of a {}, a type of flower."}}
+      - {data: {name: caltech101}, training: *photo}
+      - {data: {name: ucf101}, training: {prompt: "a photo of a person doing {}."}}
+    sparsities: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
+    evaluations: 2000
+    rows: 1000
