@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.bridge import AdapterConfig, adapted_modules, base_of
-from adapterbook.methods.coto import _KEEP_BASE
+from adapterbook.methods.coto import KEEP_BASE
 
 #: Options with which an adapter is more than the tensors of :class:`Factors` and its heads.
 _UNSUPPORTED = (
@@ -66,7 +66,7 @@ def check_model(model: Any) -> None:
             )
         if config.peft_type not in ("LORA", "HIRA"):
             raise InputError(f"This needs LoRA, DoRA or HiRA, not {type(config).__name__}.")
-        if (start := getattr(config, "init_lora_weights", True)) not in _KEEP_BASE:
+        if (start := getattr(config, "init_lora_weights", True)) not in KEEP_BASE:
             raise InputError(
                 f"Adapter {name!r} has init_lora_weights={start!r}, so the weights under it may "
                 "not be the pretrained ones. Save it as a plain LoRA, with save_pretrained's "

@@ -78,7 +78,8 @@ class StochasticDepth(TrainerCallback):
 
     def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, rng = kwargs["model"], np.random.default_rng([args.seed, state.global_step])
-        chances, on = self.chances(model), []
+        chances = self.chances(model)
+        on: list[str] = []
         while not on:  # with every adapter off, the loss could have no gradient
             on = [block for block, chance in chances.items() if rng.random() < chance]
         off = [name for name in adapted_modules(model) if (block_of(name) or name) not in on]

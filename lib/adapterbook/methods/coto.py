@@ -30,7 +30,7 @@ _SCHEDULES: dict[str, Callable[[float], float]] = {
     "exponential": lambda u: math.expm1(u) / math.expm1(1),
 }
 #: LoRA's initialisations that leave the base weights alone. PiSSA and its kin do not.
-_KEEP_BASE = (True, False, "gaussian", "eva", "orthogonal")
+KEEP_BASE = (True, False, "gaussian", "eva", "orthogonal")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -174,7 +174,7 @@ def _check_gateable(model: nn.Module, layers: dict[str, Any]) -> None:
     configs = getattr(base_of(model), "peft_config", {})
     for name in next(iter(layers.values())).active_adapters:
         start = getattr(configs.get(name), "init_lora_weights", True)
-        if start not in _KEEP_BASE:
+        if start not in KEEP_BASE:
             raise InputError(
                 f"init_lora_weights={start!r} moves part of each weight into the adapter, so a "
                 "closed gate would not give the pretrained layer. Use LoRA's default with CoTo."
