@@ -7,4 +7,4 @@ dependencies:
   - pip
   - pip:
       - --constraint constraints.txt
-      - --editable .[book,dev]
+      - --editable .[book,diffusion,dev]

@@ -50,6 +50,18 @@ def images() -> Dataset:
     return _pictures(patterns[labels] + random.normal(0, 40, (len(labels), 16, 16, 3)), labels)
 
 
+def concept(*, style: bool) -> Dataset:
+    """Return a few pictures of a red disc on black or, as a style, of blue and white stripes."""
+    random = np.random.RandomState(0)
+    down, across = np.mgrid[:16, :16]
+    x, y = random.uniform(6, 9, (2, 5, 1, 1))
+    if style:
+        pixels = np.where(((across + x) % 4 < 2)[..., None], (0, 60, 255), (200, 255, 255))
+    else:
+        pixels = (np.hypot(across - x, down - y) < 6)[..., None] * (255, 30, 0)
+    return _pictures(pixels + random.normal(0, 5, pixels.shape), np.zeros(len(pixels), dtype=int))
+
+
 def texts() -> Dataset:
     """Return strings of unequal length, in which each class favours two letters."""
     random = np.random.RandomState(0)

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 from datasets import Dataset
 
-from adapterbook.data import builtin, cutting, prepared
+from adapterbook.data import builtin, concepts, cutting, prepared
 from adapterbook.data.fetching import VARIABLE, class_folders, fetch, local_folder
 from adapterbook.data.sources import ALIASES, ORDERS, SOURCES, Source
 from adapterbook.data.task import Kind, Task
@@ -42,8 +42,9 @@ def load(
     also occurs in the training source are left out and counted.
 
     Args:
-        name: A built-in set, one in :mod:`adapterbook.data.sources`, a folder of class folders
-            under ``ADAPTERBOOK_DATA``, or what :func:`adapterbook.data.prepared.save` returned.
+        name: A built-in set, one in :mod:`adapterbook.data.sources` or
+            :mod:`adapterbook.data.concepts`, a folder of class folders under ``ADAPTERBOOK_DATA``,
+            or what :func:`adapterbook.data.prepared.save` returned.
         test: Whether to open the test split. Nothing else depends on this.
         folder: Where prepared data lies.
         classes: How many classes to keep.
@@ -83,6 +84,8 @@ def load(
 def _named(name: str, test: bool, seed: int) -> Task:
     if name in SOURCES:
         return _benchmark(name, SOURCES[name], test, seed)
+    if concepts.holds(name):
+        return concepts.load(name, test, seed)
     kind: Kind = "image_classification"
     if name in _BUILTIN:
         rows, labels = _BUILTIN[name](), tuple(map(str, range(builtin.CLASSES)))

@@ -73,12 +73,18 @@ def _rouge_l(predictions: Sequence[str], gold: Sequence[list[str]]) -> float:
     return float(np.mean(best))
 
 
+def _denoising(losses: Sequence[float], prompts: Sequence[str]) -> float:
+    """The noise's power over that of the error in predicting it. A point is a decibel."""
+    return float(-np.log10(np.mean(losses)) / 10)
+
+
 METRICS: dict[str, Callable[[Any, Any], float]] = {
     "accuracy": _accuracy,
     "matthews": _matthews,
     "pearson": _pearson,
     "exact_match": _exact_match,
     "rouge_l": _rouge_l,
+    "denoising": _denoising,
 }
 
 
@@ -92,9 +98,9 @@ def check(metric: str) -> None:
 
 
 def gold(rows: Dataset) -> list[Any]:
-    """Return each row's label, or the list of answers that count as right."""
+    """Return each row's label or prompt, or the list of answers that count as right."""
     if "answer" not in rows.column_names:
-        return list(cells(rows, "label"))
+        return list(cells(rows, "label" if "label" in rows.column_names else "text"))
     if "references" in rows.column_names:
         return list(cells(rows, "references"))
     return [[answer] for answer in cells(rows, "answer")]
@@ -110,6 +116,8 @@ def score(metric: str, predictions: Sequence[Any], gold: Sequence[Any]) -> float
 
 def floor(metric: str, gold: Sequence[Any]) -> float:
     """Score the best constant answer: for Rouge-L, the best of the ten commonest references."""
+    if metric == "denoising":
+        return 0.0  # a guess of no noise errs by all of it
     if metric == "exact_match":
         answers = Counter(text for row in gold for text in set(map(_plain, row)))
     elif metric == "rouge_l":

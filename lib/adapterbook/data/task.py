@@ -8,7 +8,9 @@ from typing import TYPE_CHECKING, Literal
 if TYPE_CHECKING:
     from datasets import Dataset
 
-Kind = Literal["image_classification", "text_classification", "regression", "generation"]
+Kind = Literal[
+    "image_classification", "text_classification", "regression", "generation", "image_generation"
+]
 
 
 @dataclass(frozen=True)
@@ -20,7 +22,8 @@ class Task:
     * image classification: ``image``, ``label`` (an index into ``labels``);
     * text classification: ``text``, perhaps ``text_pair``, ``label``;
     * regression: ``text``, perhaps ``text_pair``, ``label`` (a float);
-    * generation: ``text``, ``answer``, perhaps ``instruction`` and ``references``.
+    * generation: ``text``, ``answer``, perhaps ``instruction`` and ``references``;
+    * image generation: ``image``, ``text`` (its prompt).
 
     In a sequence, ``labels`` names every class seen so far, so each task's list extends the one
     before it. A task either adds classes and uses only those, or adds none.

@@ -20,7 +20,7 @@ from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, probes, process, saved
 from adapterbook.runs.training.checkpoints import Checkpoints, History
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor
-from adapterbook.runs.training.learner import Diverged, Learner, Problem
+from adapterbook.runs.training.learner import Diverged, Problem
 from adapterbook.runs.training.trainer import fit
 
 Progress = Callable[[int, int], None]
@@ -48,7 +48,7 @@ def step_seconds(spec: Spec) -> float:
         adapting.check(spec)
         (task,) = saved.tasks_of(spec.but(split="validation", data=spec.data.but(first_tasks=1)))
         short = spec.but(training=spec.training.but(steps=1 + _TIMED_STEPS))
-        learner = Learner(short, Problem.of([task]))
+        learner = saved.learner_for(short, Problem.of([task]))
         if not (spec.training.steps and learner.steps):
             return 0.0
         few = sample(task, None, _TIMED_STEPS * spec.training.batch_size, None, 0).train
@@ -83,7 +83,7 @@ class _Run:
         splits: list[str] = list(dict.fromkeys(["validation", spec.split]))
         _check_tasks(spec, self.tasks, splits)
         self.data = describe(self.tasks)
-        self.learner = learner = Learner(spec, Problem.of(self.tasks))
+        self.learner = learner = saved.learner_for(spec, Problem.of(self.tasks))
         identity = f"{spec.key} {self.data['fingerprint']} {learner.revision}"
         self.checkpoints = Checkpoints(workdir / "checkpoints", identity, learner)
         self.history, self.optimizer_state = self.checkpoints.restore()

@@ -19,6 +19,7 @@ from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import process
+from adapterbook.runs.training.diffusion import Painter
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
 from adapterbook.runs.training.learner import Learner, Problem
 from adapterbook.runs.training.models import name_classes
@@ -30,6 +31,11 @@ def tasks_of(spec: Spec) -> list[Task]:
     """Load a run's data. The test split stays closed unless the spec asks for it."""
     limits = {"image_size", "max_length", "max_instruction_length", "max_answer_length"}
     return load(**spec.data.model_dump(exclude=limits), test=spec.split == "test")
+
+
+def learner_for(spec: Spec, problem: Problem, revision: str | None = None) -> Learner:
+    """Build the kind of learner that a problem needs."""
+    return (Painter if problem.kind == "image_generation" else Learner)(spec, problem, revision)
 
 
 def save(learner: Learner, folder: Path) -> int:
@@ -70,7 +76,7 @@ def reopen(folder: Path, device: str | None = None) -> Learner:
         problem = Problem(**about, classes=(len(about["labels"]),) if about["labels"] else ())
     except (OSError, json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
         raise InputError(f"{path} is missing or damaged. Give a run's adapter folder.") from error
-    learner = Learner(spec.but(device=device or spec.device), problem, revision)
+    learner = learner_for(spec.but(device=device or spec.device), problem, revision)
     if learner.revision != revision:
         raise InputError(f"{spec.model} has changed since {folder} was trained on it.")
     learner.load_weights(folder)
@@ -90,6 +96,8 @@ def predict(
     """
     with process.quiet():
         learner = reopen(Path(adapter), device)
+        if isinstance(learner, Painter):
+            raise InputError("This adapter makes pictures. Sample it with the generation study.")
         needed = "image" if learner.kind == "image_classification" else "text"
         if not isinstance(inputs, Mapping) or isinstance(inputs.get(needed, ""), str):
             raise InputError(f"Give the inputs as columns, like {{{needed!r}: [first, second]}}.")

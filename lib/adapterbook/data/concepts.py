@@ -1,0 +1,84 @@
+"""A few pictures of one object or one style, for a diffusion model to learn.
+
+Each picture's ``text`` is the concept's prompt. As in DreamBooth (Ruiz et al., 2023), the prompt
+names the concept by a rare word. The concepts are:
+
+* ``dreambooth/SUBJECT``: one of DreamBooth's subjects;
+* ``dtd10/CLASS``: the first ten training pictures of a texture, as a style;
+* ``objects/NOUN`` and ``styles/NAME``: a folder of pictures under ``ADAPTERBOOK_DATA``;
+* ``generated/object`` and ``generated/style``, for tests.
+"""
+
+from collections.abc import Sequence
+
+import datasets
+import numpy as np
+from datasets import Dataset
+
+from adapterbook.data import builtin, cutting
+from adapterbook.data.fetching import VARIABLE, fetch, local_folder
+from adapterbook.data.sources import SOURCES, Source
+from adapterbook.data.task import Task
+from adapterbook.errors import InputError, unknown
+
+METRIC = "denoising"
+_PHOTO, _STYLE = "a photo of sks {}", "an image in szn style"
+#: Some of DreamBooth's subjects, with their class words.
+_SUBJECTS = {"dog": "dog", "dog6": "dog", "backpack": "backpack", "teapot": "teapot"}
+_TEXTURES = (
+    "banded blotchy braided bubbly bumpy chequered cobwebbed cracked crosshatched crystalline"
+)
+_STYLE_PICTURES = 10
+_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".webp")
+_GENERATED = {"generated/object": _PHOTO.format("disc"), "generated/style": _STYLE}
+
+
+def holds(name: str) -> bool:
+    """Say whether a name is that of a concept, or is meant to be."""
+    return name in _GENERATED or name.startswith(("dreambooth/", "dtd10/", "objects/", "styles/"))
+
+
+def load(name: str, test: bool, seed: int) -> Task:
+    """Load a concept. A fifth of its pictures, and at least one, go to each held-out split."""
+    rows, prompt = _pictures(name)
+    rows = cutting.take(rows, np.unique(cutting.identities(rows), return_index=True)[1])
+    if len(rows) < 3:
+        raise InputError(f"{name} needs three different pictures: to train, to tune and to test.")
+    images = {"image": rows.with_format("arrow")["image"].to_pylist(), "text": [prompt] * len(rows)}
+    rows = Dataset.from_dict(images).cast_column("image", datasets.Image())
+    count = max(len(rows) // 5, 1)
+    rest, held = cutting.hold_out(rows, count, False, seed=0)
+    train, validation = cutting.hold_out(rest, count, False, seed)
+    return Task(name, "image_generation", METRIC, train, validation, held if test else None)
+
+
+def joint_prompt(prompts: Sequence[str]) -> str:
+    """Ask for several concepts at once: ``a photo of sks dog in szn style``."""
+    return " ".join([prompts[0], *(text.removeprefix("an image ") for text in prompts[1:])])
+
+
+def _pictures(name: str) -> tuple[Dataset, str]:
+    family, _, which = name.partition("/")
+    if name in _GENERATED:
+        return builtin.concept(style=which == "style"), _GENERATED[name]
+    if family == "dreambooth":
+        if which not in _SUBJECTS:
+            raise unknown("data set", name, [f"{family}/{each}" for each in _SUBJECTS])
+        credit, hub = "Ruiz et al. 2023 (CC BY 4.0)", ("google/dreambooth", which)
+        source = Source("image_generation", METRIC, credit, {"image": "image"}, hub, test=None)
+        return fetch(name, source, "train"), _PHOTO.format(_SUBJECTS[which])
+    if family == "dtd10":
+        if which not in (textures := _TEXTURES.split()):
+            raise unknown("data set", name, [f"{family}/{each}" for each in textures])
+        rows = fetch(family, SOURCES[family], "train")
+        found = np.flatnonzero(cutting.label_array(rows) == textures.index(which))
+        return cutting.take(rows, found[:_STYLE_PICTURES]), _STYLE
+    return _folder(name), _PHOTO.format(which) if family == "objects" else _STYLE
+
+
+def _folder(name: str) -> Dataset:
+    folder = local_folder(name)
+    files = sorted(folder.glob("[!.]*")) if folder else []
+    if not (paths := [str(path) for path in files if path.suffix.lower() in _SUFFIXES]):
+        raise InputError(f"{name} has no pictures. Set {VARIABLE} to a folder with {name}/IMAGE.")
+    return Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())

@@ -1,0 +1,5 @@
+"""Diffusion models in the one training path. Only loading a model imports diffusers."""
+
+from adapterbook.runs.training.diffusion.painter import Painter
+
+__all__ = ["Painter"]

@@ -1,0 +1,121 @@
+"""A diffusion model's U-Net under one method."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from datasets import Dataset
+from torch import Tensor, nn
+
+from adapterbook.data.hashing import cells
+from adapterbook.errors import InputError
+from adapterbook.runs.registry import GATED, METHODS
+from adapterbook.runs.spec import Spec
+from adapterbook.runs.training import adapting, encoding, models, process
+from adapterbook.runs.training.diffusion.loading import load_pipeline
+from adapterbook.runs.training.encoding import Batch, Examples, Row
+from adapterbook.runs.training.head import Head
+from adapterbook.runs.training.learner import Diverged, Learner, Problem
+
+_METHODS = ("frozen", *GATED, "coto")
+#: A held-out picture is scored at this many evenly spaced levels of noise.
+_LEVELS = 8
+_SAMPLED_TOGETHER = 16
+
+
+class Painter(Learner):
+    """A learner that is trained to find the noise in pictures. It has one task and no head."""
+
+    def __init__(self, spec: Spec, problem: Problem, revision: str | None = None) -> None:
+        _check(spec)
+        self.spec, self.problem, self.kind, self.task = spec, problem, problem.kind, 0
+        self.method, self.device = METHODS[spec.method.name], process.join(spec.device)
+        self.frozen, self.by_means = spec.method.name == "frozen", False
+        self.steps = 0 if self.frozen else spec.training.steps
+
+        dtype = torch.bfloat16 if spec.precision == "bf16" else torch.float32
+        self.pipeline, self.revision = load_pipeline(spec.model, dtype, revision)
+        size = self.pipeline.size = spec.data.image_size or self.pipeline.size
+        if size % self.pipeline.stride:
+            raise InputError(f"image_size must be a multiple of {self.pipeline.stride} pixels.")
+        self.encoder = encoding.Images({}, None, size)
+        self.pipeline.to(self.device)
+        self.core = self.pipeline.unet
+        if spec.training.checkpointing:
+            self.core.enable_gradient_checkpointing()
+        process.reseed(spec.seed, "adapter")
+        base = models.Base(self.core, {}, self.revision)
+        # As for a model of images, PEFT has no task type for a U-Net.
+        self.model = self.net = adapting.adapt(base, spec, "image_classification")
+        self.head = Head(self.model, self.core)
+
+    def pictures(self, rows: Dataset) -> Tensor:
+        """Return a split's pictures at the model's size, with values from -1 to 1."""
+        return self.encoder.collate(self.encoder.encode(rows).rows)["pixel_values"]
+
+    @torch.no_grad()
+    def encode(self, rows: Dataset) -> Examples:
+        pairs = zip(self.pictures(rows), cells(rows, "text"), strict=True)
+        encoded = (self.pipeline.encode(picture, prompt) for picture, prompt in pairs)
+        return Examples([{name: part.cpu() for name, part in row.items()} for row in encoded])
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+
+    def loss(self, net: nn.Module, batch: Batch) -> Tensor:
+        count = len(batch["clean"])
+        # One draw spaces the batch's levels evenly, which steadies the gradient of a small batch.
+        depths = (torch.rand(1) + torch.arange(count) / count) % 1
+        return self._errors(net, batch, depths, torch.randn(batch["clean"].shape)).mean()
+
+    @torch.no_grad()
+    def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
+        """Return each picture's loss, under noise that is the same in every run."""
+        self.net.eval()
+        generator, losses = torch.Generator().manual_seed(0), []
+        depths = (torch.arange(_LEVELS) + 0.5) / _LEVELS
+        for row in examples.rows:
+            batch = self._on_device(self.collate([row] * _LEVELS))
+            noise = torch.randn(batch["clean"].shape, generator=generator)
+            losses.append(self._errors(self.net, batch, depths, noise).mean())
+        return _finite(torch.stack(losses)).tolist()
+
+    def _errors(self, net: nn.Module, batch: Batch, depths: Tensor, noise: Tensor) -> Tensor:
+        """Noise each example to a depth from 0 to 1, and return its weighted squared error."""
+        pipeline, noise = self.pipeline, noise.to(self.device)
+        levels = (depths * len(pipeline.signal)).long().clamp(max=len(pipeline.signal) - 1)
+        signal = pipeline.signal[levels].to(noise).view(-1, 1, 1, 1)
+        noisy = signal.sqrt() * batch["clean"] + (1 - signal).sqrt() * noise
+        with self._autocast():
+            guess = pipeline.denoise(net, noisy, levels.to(self.device), batch).float()
+        return pipeline.weights[levels].to(noise) * (guess - noise).square().mean(dim=(1, 2, 3))
+
+    @torch.no_grad()
+    def paint(self, prompt: str, count: int, steps: int, seed: int) -> Tensor:
+        """Sample pictures with values from -1 to 1. Their noise depends on the seed alone."""
+        if steps > (levels := len(self.pipeline.signal)):
+            raise InputError(f"This model has {levels} levels of noise. Sample in fewer steps.")
+        self.net.eval()
+        seeds = torch.randint(2**31, (count,), generator=torch.Generator().manual_seed(seed))
+        pictures = []
+        for some in seeds.split(_SAMPLED_TOGETHER):
+            generators = [torch.Generator().manual_seed(each) for each in some.tolist()]
+            with self._autocast():
+                pictures.append(self.pipeline.sample(prompt, generators, steps).cpu())
+        return _finite(torch.cat(pictures)).clamp(-1, 1)
+
+
+def _finite(values: Tensor) -> Tensor:
+    if not values.isfinite().all():
+        raise Diverged
+    return values
+
+
+def _check(spec: Spec) -> None:
+    if spec.method.name not in _METHODS:
+        raise InputError(f"A diffusion model takes {', '.join(_METHODS)}, not {spec.method.name}.")
+    training = spec.training
+    asked = {"head": training.head != "trained", "augment": training.augment, "probes": spec.probes}
+    for name, value in asked.items():
+        if value:
+            raise InputError(f"A diffusion model takes no {name}. Leave that setting out.")
