@@ -10,7 +10,7 @@ from adapterbook.runs.training.models import load_base
 from toy_book import CHECKOUT
 
 STAND_INS = {
-    "sentence-transformers/all-MiniLM-L6-v2": ("tiny/roberta", "text_classification"),
+    "sentence-transformers/all-MiniLM-L6-v2": ("tiny/bert", "text_classification"),
     "HuggingFaceTB/SmolLM2-135M": ("tiny/llama", "generation"),
 }
 

@@ -31,6 +31,7 @@ _CONFIGS: dict[str, dict[str, Any]] = {
     "vit": {**_IMAGE, "intermediate_size": 64},
     "dinov2": {**_IMAGE, "mlp_ratio": 2},
     "clip": {"text_config": {**_TEXT, **_TOWER}, "vision_config": {**_IMAGE, **_TOWER}},
+    "bert": _ENCODER,
     "roberta": _ENCODER,
     "deberta-v2": {  # the class of DeBERTa-v3, with its settings
         **_ENCODER,
