@@ -33,29 +33,32 @@ smoke:
   extra:
     datasets: [{data: {name: digits}}]
     sparsities: [0.5]
+    players: module
     evaluations: 52
     rows: 12
 
 cpu:
   model: facebook/dinov2-small
-  data: {name: gtsrb, classes: 10, image_size: 42, max_eval: 300}
+  # With 16 shots, this many steps are too few for CoTo to fit its training images.
+  data: {name: gtsrb, classes: 10, shots: 8, image_size: 42, max_eval: 300}
   training: {steps: 144, batch_size: 12, head: fixed}
   # Fusion takes two runs, so this makes eight pairs.
   seeds: 16
-  rates: [1e-3, 3e-3, 9e-3, 2.7e-2]
+  rates: [2e-3, 4e-3, 8e-3, 1.6e-2]
   methods:
     # HiRA's update is multiplied by the weights, which are small.
-    hira: &cpu_hira {rates: [9e-3, 2.7e-2, 8e-2, 0.24]}
+    hira: &cpu_hira {rates: [2e-2, 4e-2, 8e-2, 0.16]}
     HiRA with CoTo: *cpu_hira
   extra:
-    # The further data sets of the pruning section. Each has 160 training images.
+    # The further data sets of the pruning section. Each has 80 training images.
     datasets:
       - data: {name: cifar100}
       - data: {name: dtd10}
-      - data: {name: omniglot, classes: 40, shots: 4}
+      - data: {name: omniglot, classes: 20, shots: 4}
     sparsities: [0.25, 0.5, 0.7, 0.9]
-    # For Shapley values: how many coalitions are scored, and on how many images.
-    evaluations: 100
+    # For Shapley values: who plays, how many coalitions are scored, and on how many images.
+    players: block
+    evaluations: 64
     rows: 100
 
 paper:
@@ -82,5 +85,6 @@ paper:
       - {data: {name: caltech101}, training: *photo}
       - {data: {name: ucf101}, training: {prompt: "a photo of a person doing {}."}}
     sparsities: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
+    players: module
     evaluations: 2000
     rows: 1000
