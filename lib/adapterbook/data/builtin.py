@@ -1,6 +1,7 @@
 """Data that needs no folder and no network."""
 
 import io
+from functools import cache
 from itertools import product
 
 import datasets
@@ -42,6 +43,7 @@ def digits_in_view(view: int) -> Dataset:
     return _pictures(pixels, found.target + CLASSES * view)
 
 
+@cache
 def images() -> Dataset:
     """Return noisy copies of one pattern of colours for each class."""
     random = np.random.RandomState(0)
@@ -71,6 +73,14 @@ def texts() -> Dataset:
         letters = [chr(ord("a") + 2 * label + offset) for offset in (0, 1)] * 4 + ["y", "z"]
         rows.append("".join(random.choice(letters, random.randint(8, 20))))
     return Dataset.from_dict({"text": rows, "label": labels.tolist()})
+
+
+def pairs() -> Dataset:
+    """Return the same strings, each cut into two texts."""
+    rows = texts().to_dict()
+    halves = {"text": [row[:4] for row in rows["text"]]}
+    halves["text_pair"] = [row[4:] for row in rows["text"]]
+    return Dataset.from_dict(rows | halves)
 
 
 def sums(task: int) -> Dataset:

@@ -15,6 +15,7 @@ from adapterbook.errors import InputError, unknown
 _BUILTIN = {
     "digits": builtin.digits,
     "generated/images": builtin.images,
+    "generated/pairs": builtin.pairs,
     "generated/texts": builtin.texts,
 }
 _SUMS, _VIEWS = "generated/sums", "digits/views"
