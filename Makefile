@@ -1,10 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Each notebook, and each folder of notebooks, is a chapter.
-CHAPTERS := $(sort $(basename $(notdir $(wildcard notebooks/*.ipynb))) \
-	$(notdir $(patsubst %/,%,$(dir $(wildcard notebooks/*/*.ipynb)))))
-REDRAWN := $(filter-out tour,$(CHAPTERS))
+# The notebooks that the book shows, but for the tour.
+REDRAWN := $(filter-out tour,$(shell sed -n 's|.*file: notebooks/||p' _toc.yml))
 
 .PHONY: book test lab
 

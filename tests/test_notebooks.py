@@ -14,11 +14,11 @@ from toy_book import CHECKOUT
 NOTEBOOKS = stored.find(CHECKOUT)
 
 
-def nbval(root, path, folder):
+def nbval(root, path, folder, runs):
     """Run a copy of a notebook with smoke parameters, since nbval takes none."""
     names = stored.parameter_names(stored.read(root / path))
     assert "scale" in names, f"{path} needs a cell tagged 'parameters' that sets scale"
-    wanted = {"scale": "smoke", "results_dir": str(folder / "runs")}
+    wanted = {"scale": "smoke", "results_dir": str(runs)}
     parameters = {name: value for name, value in wanted.items() if name in names}
     papermill.execute_notebook(root / path, folder / path.name, parameters, prepare_only=True)
     flags = ["--nbval-lax", "--nbval-current-env", "-q", "-x", "-p", "no:cacheprovider"]
@@ -31,9 +31,16 @@ def nbval(root, path, folder):
     )
 
 
+@pytest.fixture
+def shared_runs(tmp_path_factory):
+    """One store for this test run's notebooks, since the sections of a chapter share runs."""
+    base = tmp_path_factory.getbasetemp()
+    return (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "notebook-runs"
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=str)
-def test_runs_at_smoke_scale(path, tmp_path):
-    done = nbval(CHECKOUT, path, tmp_path)
+def test_runs_at_smoke_scale(path, tmp_path, shared_runs):
+    done = nbval(CHECKOUT, path, tmp_path, shared_runs)
     assert done.returncode == 0, done.stdout + done.stderr
 
 
@@ -58,7 +65,7 @@ def test_the_books_records_are_whole_and_hold_no_smoke_run():
 def test_a_broken_method_fails_nbval(book, trained, tmp_path):
     settings = book / "notebooks" / "toy.yml"
     settings.write_text(settings.read_text().replace("noisy", "raise"))
-    done = nbval(book, *stored.find(book), tmp_path)
+    done = nbval(book, *stored.find(book), tmp_path, tmp_path / "runs")
     assert done.returncode == 1
     assert "no luck" in done.stdout
     assert trained()

@@ -1,0 +1,105 @@
+"""What the chapters' hidden cells share: reading studies, and wording and drawing differences."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+
+from adapterbook.report.glue import glue
+from adapterbook.report.intervals import Estimate, verdict
+from adapterbook.report.style import colour, title
+from adapterbook.runs import Record, Tuning
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+#: One value for each seed, by label.
+Values = Mapping[str, Sequence[float] | np.ndarray]
+
+
+def first(runs: Mapping[str, Sequence[Record]], count: int) -> dict[str, list[Record]]:
+    """Keep each label's first seeds."""
+    return {label: list(records[:count]) for label, records in runs.items()}
+
+
+def found(record: Record, *path: str | int) -> Any:
+    """Return one result of a study, or NaN if a run that it reads has diverged."""
+    if record.outcome.status == "diverged":
+        return math.nan
+    value: Any = record.outcome.probes
+    for step in path:
+        value = value[step]
+    return value
+
+
+def values(runs: Mapping[str, Sequence[Record]], *path: str | int) -> dict[str, np.ndarray]:
+    """Return each record's score or, given a path, that result of its study."""
+    return {
+        label: np.array([found(record, *path) if path else record.score for record in records])
+        for label, records in runs.items()
+    }
+
+
+def mean_of(*estimates: Estimate) -> Estimate:
+    """Average several differences within each seed."""
+    return Estimate(np.mean([estimate.values for estimate in estimates], axis=0))
+
+
+def glue_gap(
+    key: str,
+    gap: Estimate,
+    words: tuple[str, str, str] = ("is ahead of", "is behind", "cannot be told from"),
+) -> None:
+    """Glue a difference as ``KEY_gap``, and as ``KEY`` words for above, below or around zero."""
+    order = ("supported", "contradicted", "inconclusive")
+    glue(key, words[order.index(verdict(gap, ">"))])
+    glue(f"{key}_gap", gap)
+
+
+def glue_tuning(key: str, tuned: Mapping[str, Tuning]) -> None:
+    """Glue ``KEY_trials``, the rates that a method tried, and ``KEY_edges``, where the best lay."""
+    trained = {label: tuning for label, tuning in tuned.items() if tuning.base.training.steps}
+    counts = sorted({len(tuning.trials) for tuning in trained.values()})
+    edges = [title(label) for label, tuning in trained.items() if tuning.at_edge]
+    glue(f"{key}_trials", " or ".join(map(str, counts)))
+    where = f"lay at an edge of its grid for {', '.join(edges)}"
+    glue(f"{key}_edges", where if edges else "never lay at an edge")
+
+
+def means(columns: Mapping[str, Values], form: str = ".1f") -> pd.DataFrame:
+    """Tabulate the mean of each label's values in each column."""
+
+    def mean(each: Sequence[float] | np.ndarray) -> str:
+        return "diverged" if np.isnan(each).any() else format(np.mean(each), form)
+
+    cells = {
+        name: {title(label): mean(each) for label, each in column.items()}
+        for name, column in columns.items()
+    }
+    return pd.DataFrame(cells).fillna("-")
+
+
+def shades(runs: Mapping[str, Sequence[Record]]) -> dict[str, str]:
+    """Return each label's colour."""
+    return {label: colour(label, records[0].spec.method.name) for label, records in runs.items()}
+
+
+def draw_dots(ax: Axes, rows: Values, colours: Mapping[str, str], xlabel: str) -> None:
+    """Draw a row for each label, with a dot for each value and a bar at their mean."""
+    for row, (label, each) in enumerate(rows.items()):
+        spread = np.linspace(-0.3, 0.3, len(each) + 2)[1:-1]  # so that ties stay apart
+        ax.plot(each, row + spread, "o", color=colours[label], alpha=0.7, markersize=4)
+        ax.plot([np.mean(each)] * 2, [row - 0.36, row + 0.36], color=colours[label], linewidth=2)
+    ax.set_yticks(range(len(rows)), [title(label) for label in rows])
+    ax.set(xlabel=xlabel, ylim=(len(rows) - 0.5, -0.5))
+    ax.grid(visible=False, axis="y")
+
+
+def draw_lines(ax: Axes, x: Sequence[float], lines: Any, label: str, **look: Any) -> None:
+    """Draw a faint line for each row of ``lines``, and a full one for their mean."""
+    ax.plot(x, np.transpose(lines), alpha=0.2, linewidth=0.7, **look)
+    ax.plot(x, np.mean(lines, axis=0), label=title(label), marker="o", markersize=3, **look)

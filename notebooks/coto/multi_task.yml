@@ -1,0 +1,41 @@
+# The settings of CoTo's section on multi-task merging. Each scale is laid over `common`.
+format: 1
+
+common:
+  # Rates are tuned on this task, and used for all.
+  data: {name: glue/qnli}
+  # Every method takes its rate from a grid, so `lr` is only a placeholder.
+  training: {lr: 5e-4, warmup: 0.06, clip: 1.0}
+  seeds: 4
+  methods:
+    # The authors do not state the rank or the targets.
+    lora: {options: &lora {r: 8, lora_alpha: 16, target_modules: [query, value]}}
+    coto: {options: *lora}
+  extra:
+    tasks: [glue/cola, glue/qnli, glue/mrpc, glue/qqp, glue/rte, glue/sst2]
+    # LoRA-LEGO's score is the mean over this many clusterings.
+    clusterings: 5
+
+smoke:
+  model: tiny/deberta-v2
+  data: {name: generated/texts, max_eval: 24}
+  training: {steps: 6, batch_size: 8}
+  seeds: 2
+  rates: [1e-2]
+  extra: {tasks: [generated/texts, generated/pairs], clusterings: 2}
+
+cpu:
+  model: sentence-transformers/all-MiniLM-L6-v2
+  data: {max_length: 64, max_eval: 200}
+  training: {steps: 120, batch_size: 12}
+  rates: [1e-3, 3e-3, 9e-3]
+  extra: {clusterings: 1}
+
+# The authors give the model's family and these two rates. The rest is our choice.
+paper:
+  model: microsoft/deberta-v3-base
+  precision: bf16
+  data: {max_length: 256}
+  training: {steps: 10000, batch_size: 32}
+  rates: [5e-4, 1e-3]
+  widen: 0
