@@ -11,6 +11,7 @@ parts:
       - file: book/reading
       - file: book/rerunning
       - file: book/your-model
+      - file: book/your-adapters
       - file: book/your-data
         sections:
           - file: notebooks/your_data
