@@ -1,5 +1,6 @@
 """Data sets by name."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from adapterbook.data.sources import ALIASES, ORDERS, SOURCES, Source
 from adapterbook.data.task import Kind, Task
 from adapterbook.errors import InputError, unknown
 
-_BUILTIN = {
+_BUILTIN: dict[str, Callable[[], Dataset]] = {
     "digits": builtin.digits,
     "generated/images": builtin.images,
     "generated/pairs": builtin.pairs,
