@@ -27,5 +27,6 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"adapterbook needs Python 3.11 or later. Name one: make PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --disable-pip-version-check -c constraints.txt -e ".[book,diffusion,dev]"
+	$(BIN)/python -m pip install --disable-pip-version-check --no-compile \
+		-c constraints.txt -e ".[book,diffusion,dev]"
 	touch $@

@@ -23,10 +23,10 @@ common:
 
 smoke:
   model: tiny/clip
-  data: {name: generated/images, classes: 3, shots: 4, max_eval: 24}
-  training: {steps: 12, batch_size: 6, head: prompts, prompt: "{}", snapshots: 4}
+  data: {name: generated/images, classes: 3, shots: 4, max_eval: 12}
+  training: {steps: 4, batch_size: 6, head: prompts, prompt: "{}", snapshots: 4}
   seeds: 3
-  rates: [1e-2]
+  rates: [3e-2]
   methods:
     hira: &smoke_hira {rates: [0.1]}
     HiRA with CoTo: *smoke_hira

@@ -55,12 +55,16 @@ def test_the_key_and_the_defaults_never_change():
             "clip": None,
             "checkpointing": False,
             "head": "trained",
+            "prompt": "a photo of a {}.",
+            "augment": False,
+            "snapshots": 0,
         },
         "seed": 0,
         "device": "cpu",
         "precision": "fp32",
         "split": "validation",
         "probes": [],
+        "study": None,
     }
 
 
