@@ -8,7 +8,7 @@ common:
   training: {lr: 5e-4, warmup: 0.06, clip: 1.0}
   seeds: 4
   methods:
-    # The authors do not state the rank or the targets.
+    # The authors' rebuttal does not give the rank or the targets.
     lora: {options: &lora {r: 8, lora_alpha: 16, target_modules: [query, value]}}
     coto: {options: *lora}
   extra:

@@ -3,7 +3,8 @@ format: 1
 
 common:
   data: {shots: 16}
-  # CLIP-LoRA's optimiser. Every method takes its rate from a grid, so `lr` is only a placeholder.
+  # The optimiser of CLIP-LoRA, the code that the authors built on. Every method takes its rate from
+  # a grid, so `lr` is only a placeholder.
   training: {lr: 2e-4, betas: [0.9, 0.999], weight_decay: 0.01, schedule: cosine, snapshots: 8}
   methods:
     frozen: {training: {steps: 0, snapshots: 0}}
@@ -50,7 +51,7 @@ cpu:
     hira: &cpu_hira {rates: [2e-2, 4e-2, 8e-2, 0.16]}
     HiRA with CoTo: *cpu_hira
   extra:
-    # The further data sets of the pruning section. Each has 80 training images.
+    # The further data sets that are pruned. Each has 80 training images.
     datasets:
       - data: {name: cifar100}
       - data: {name: dtd10}
@@ -64,15 +65,17 @@ cpu:
 paper:
   model: openai/clip-vit-base-patch16
   precision: bf16
+  # If you change the data set, change its prompt too.
   data: {name: dtd}
   training: {steps: 8000, batch_size: 32, head: prompts, prompt: "{} texture.", augment: true}
-  seeds: 6
+  seeds: 8
   rates: [5e-5, 1e-4, 5e-4, 1e-3, 5e-3]
   methods:
     hira: &paper_hira {rates: [5e-4, 1e-3, 5e-3, 1e-2, 5e-2]}
     HiRA with CoTo: *paper_hira
   extra:
-    # The prompts are those of CoOp (Zhou et al. 2022). Five sets are read from class folders.
+    # The prompts are those of CoOp (Zhou et al. 2022). Five sets are read from class folders,
+    # whose names go into the prompts: name ImageNet's in words, and not as n01440764.
     datasets:
       - {data: {name: imagenet}, training: &photo {prompt: "a photo of a {}."}}
       - {data: {name: sun397}, training: *photo}

@@ -31,7 +31,7 @@ def multi_task(runs: Sequence[Trained], clusterings: int = 1) -> dict[str, Any]:
         for method in ("fusion", "ensemble", "lego"):
             each = []
             for index in range(clusterings if method == "lego" else 1):
-                seed = run.spec.seed * clusterings + index
+                seed = runs[0].spec.seed * clusterings + index  # every task gets the same merge
                 ab.merge(bench.model, names, method=method, head="default", seed=seed)
                 each.append(bench.take("merged"))
             scores[method] = fmean(each)
