@@ -34,10 +34,12 @@ def title(label: str) -> str:
 
 
 def use_style() -> None:
-    """Style all later figures. They have a white ground, to be legible in a dark theme too."""
+    """Style all later figures, on a white ground for dark themes, and keep tables' cells whole."""
     import matplotlib as mpl
+    import pandas as pd
     from cycler import cycler
 
+    pd.set_option("display.max_colwidth", None)  # or a long list of seeds is cut short
     five = ("lora", "coto", "lift", "adamss", "sd_lora", "pfd")
     mpl.rc("figure", figsize=(6.8, 3.4), dpi=110, facecolor="white")
     mpl.rc("figure.constrained_layout", use=True)
