@@ -6,6 +6,12 @@ parts:
       - file: notebooks/tour
       - file: notebooks/cost
       - file: book/differences
+  - caption: CoTo
+    chapters:
+      - file: notebooks/coto/method
+      - file: notebooks/coto/merging
+      - file: notebooks/coto/pruning
+      - file: notebooks/coto/inside
   - caption: Guides
     chapters:
       - file: book/reading
