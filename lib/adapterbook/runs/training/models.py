@@ -18,6 +18,7 @@ from adapterbook.errors import InputError
 from adapterbook.runs.training import tiny
 
 RESIZABLE = ("vit", "deit", "dinov2", "dinov2_with_registers")
+_FILES = "config.json, safetensors weights, and a tokenizer or preprocessor_config.json"
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def load_base(
             model.set_prompts(tiny.tokenizer(name), prompts)
         images = kind == "image_classification"
         return Base(model, {"size": tiny.PIXELS} if images else tiny.tokenizer(name), None)
-    with _explained(name):
+    with explained(name):
         found = Path(cached_file(name, "config.json", revision=revision) or "config.json")
         local = Path(name).is_dir()
         where = {"revision": None if local else found.parent.name, "trust_remote_code": False}
@@ -84,7 +85,8 @@ def load_base(
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def explained(name: str, what: str = "model", files: str = _FILES) -> Iterator[None]:
+    """Turn a failure to load into an error that says which files a folder must hold."""
     try:
         yield
     except InputError:
@@ -92,9 +94,8 @@ def _explained(name: str) -> Iterator[None]:
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"Cannot load the model {name!r}. Give a hub id or a folder that holds config.json, "
-            "safetensors weights, and a tokenizer or preprocessor_config.json. Pickled weights "
-            f"and remote code are refused. The cause: {cause}"
+            f"Cannot load the {what} {name!r}. Give a hub id or a folder that holds {files}. "
+            f"Pickled weights and remote code are refused. The cause: {cause}"
         ) from error
 
 

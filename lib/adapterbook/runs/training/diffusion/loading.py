@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from adapterbook.errors import InputError
 from adapterbook.runs.training.diffusion import tiny
 from adapterbook.runs.training.diffusion.pipelines import Latents, Pipeline, Pixels
+from adapterbook.runs.training.models import explained
 from adapterbook.runs.training.tiny import PREFIX
 
 
@@ -30,18 +30,10 @@ def load_pipeline(
     bars = logs.is_progress_bar_enabled()
     logs.disable_progress_bar()
     try:
-        if name.startswith(PREFIX) and not Path(name).is_dir():
-            return tiny.pipeline(name, dtype), None
-        return _read(diffusers, name, dtype, revision)
-    except InputError:
-        raise
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
-        cause = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"Cannot load the diffusion model {name!r}. Give a hub id or a folder that holds "
-            "model_index.json and safetensors weights. Pickled weights and remote code are "
-            f"refused. The cause: {cause}"
-        ) from error
+        with explained(name, "diffusion model", "model_index.json and safetensors weights"):
+            if name.startswith(PREFIX) and not Path(name).is_dir():
+                return tiny.pipeline(name, dtype), None
+            return _read(diffusers, name, dtype, revision)
     finally:
         if bars:
             logs.enable_progress_bar()
