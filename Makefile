@@ -4,6 +4,10 @@ BIN := $(VENV)/bin
 # The notebooks that the book shows, but for the tour.
 REDRAWN := $(filter-out tour,$(shell sed -n 's|.*file: notebooks/||p' _toc.yml))
 
+# The install compiles nothing, to save time. Each module must then be compiled when it is first
+# imported, and not again in every worker and kernel.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: book test lab
 
 ## Train the tour, redraw the other chapters from their records, and build the HTML.
