@@ -25,8 +25,10 @@ smoke:
   extra: {tasks: [generated/texts, generated/pairs], clusterings: 2}
 
 cpu:
-  model: sentence-transformers/all-MiniLM-L6-v2
-  data: {max_length: 64, max_eval: 200}
+  # In this many steps, plain LoRA on all-MiniLM-L6-v2 stays at the floor of QNLI and MRPC in
+  # validation. This encoder of the same size has read pairs of texts before.
+  model: cross-encoder/ms-marco-MiniLM-L6-v2
+  data: {name: glue/sst2, max_length: 64, max_eval: 200}
   training: {steps: 120, batch_size: 12}
   rates: [1e-3, 3e-3, 9e-3]
   extra: {clusterings: 1}

@@ -1,4 +1,5 @@
-# Few-shot image classification, for the first five sections. Each scale is laid over `common`.
+# Few-shot image classification, for all sections but those on GLUE and generation.
+# Each scale is laid over `common`.
 format: 1
 
 common:
