@@ -1,5 +1,6 @@
 """Set-up shared by all tests: no network, one thread, and a throw-away book."""
 
+import gc
 import os
 import sys
 from pathlib import Path
@@ -10,6 +11,10 @@ os.environ.update(HF_HUB_OFFLINE="1", MPLBACKEND="Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("ADAPTERBOOK_DATA", "ADAPTERBOOK_ROOT"):
     os.environ.pop(variable, None)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or the Trainer's collection before each task walks every imported object
 
 
 def pytest_runtest_setup(item):

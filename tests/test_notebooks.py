@@ -9,9 +9,11 @@ import papermill
 import pytest
 
 from adapterbook.runs import Record, stored
+from adapterbook.runs.session import VARIABLE, Session
 from toy_book import CHECKOUT
 
 NOTEBOOKS = stored.find(CHECKOUT)
+ONE_WORKER = Session(workers=1).model_dump_json()  # the tests already fill the cores
 
 
 def nbval(root, path, folder, runs):
@@ -25,7 +27,7 @@ def nbval(root, path, folder, runs):
     return subprocess.run(
         [sys.executable, "-m", "pytest", *flags, path.name],
         cwd=folder,
-        env={**os.environ, "ADAPTERBOOK_ROOT": str(root)},
+        env={**os.environ, "ADAPTERBOOK_ROOT": str(root), VARIABLE: ONE_WORKER},
         capture_output=True,
         text=True,
     )

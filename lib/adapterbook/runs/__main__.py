@@ -11,6 +11,8 @@ import sys
 import threading
 import time
 from contextlib import suppress
+from functools import cache
+from importlib import import_module
 
 import psutil
 
@@ -39,6 +41,19 @@ def _log_to(job: Job) -> None:
         os.dup2(log.fileno(), 2)
 
 
+@cache
+def _load_libraries() -> None:
+    """Import the training path, and put its objects out of the garbage collector's sight.
+
+    Each task starts with a full collection, which would otherwise outlast a tiny run.
+    """
+    gc.disable()
+    with suppress(Exception):  # the job meets the same error, and reports it
+        import_module("adapterbook.runs.training")
+    gc.freeze()
+    gc.enable()
+
+
 def main(mode: str, *arguments: str) -> None:
     """Act in one of the three modes."""
     if mode == "serve":
@@ -47,6 +62,7 @@ def main(mode: str, *arguments: str) -> None:
             for line in sys.stdin:
                 job = Job.model_validate_json(line)
                 _log_to(job)
+                _load_libraries()
                 job.run()
                 print("done", file=answers, flush=True)
                 gc.collect()
