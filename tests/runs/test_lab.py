@@ -111,14 +111,14 @@ def test_only_papermills_cell_is_checked_for_names():
         check_injected(["", "scale = None\nseeds: int | None = None", "# Parameters\nsedes = 2\n"])
 
 
-def tuned(specs, widen=2):
+def tuned(specs, widen=2, always=False):
     batches = []
 
     def run(batch):
         batches.append(batch)
         return [Record(spec=one, outcome=outcome_of(one)) for one in batch]
 
-    return tune(run, specs, dict.fromkeys(specs, GRID), widen), batches
+    return tune(run, specs, dict.fromkeys(specs, GRID), widen, always=always), batches
 
 
 def test_an_edge_widens_the_grid_and_every_method_gets_the_same_trials():
@@ -135,6 +135,13 @@ def test_widening_stops_inside_the_grid_or_at_its_limit():
     assert len(tuned({"a": spec()})[1]) == 1
     far = tuned({"a": spec(peak=50)}, widen=1)[0]["a"]
     assert (far.rate, far.at_edge) == (1, True)
+
+
+def test_a_rate_can_be_made_independent_of_the_methods_beside_it():
+    inside = {"inside": spec(peak=0.025)}
+    alone, beside = tuned(inside, always=True)[0], tuned(inside | {"edge": spec(peak=50)})[0]
+    assert alone["inside"].trials == beside["inside"].trials
+    assert len(alone["inside"].trials) == 5
 
 
 def test_a_diverged_trial_never_wins_and_the_grid_moves_down():

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, overload
 
@@ -159,7 +160,8 @@ class Lab:
             for label in specs
         }
         widen = 0 if self._runner.session.dry_run else settings.widen
-        return tune(lambda batch: self._run(batch, "tuning"), specs, grids, widen, first_tasks)
+        run = partial(self._run, stage="tuning")
+        return tune(run, specs, grids, widen, first_tasks, settings.always_widen)
 
     def final(
         self, specs: Mapping[str, Spec | Tuning], seeds: int | None = None

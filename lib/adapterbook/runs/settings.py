@@ -38,6 +38,9 @@ class Settings(Frozen):
     #: The grid of learning rates, and how many trials each method may add to it.
     rates: tuple[PositiveFloat, ...] = ()
     widen: NonNegativeInt = 2
+    #: Take those trials even if no best rate lies at an edge. A method's rate then never depends on
+    #: which others were tuned with it.
+    always_widen: bool = False
     methods: dict[str, Arm] = Field(default_factory=dict)
     #: Values particular to the chapter, which parameters of the same names override.
     extra: dict[str, JsonValue] = Field(default_factory=dict)

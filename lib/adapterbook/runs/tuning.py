@@ -61,6 +61,7 @@ def tune(
     grids: Mapping[str, Sequence[float]],
     widen: int,
     first_tasks: int | None = None,
+    always: bool = False,
 ) -> dict[str, Tuning]:
     """Try each spec on its grid of rates, on validation data alone.
 
@@ -73,6 +74,7 @@ def tune(
         grids: The rates for each label.
         widen: The most trials to add for each method.
         first_tasks: In a sequence, stop each trial after this many tasks.
+        always: Add those trials wherever the best rates lie.
     """
 
     def trial(spec: Spec, rate: float) -> Spec:
@@ -100,7 +102,8 @@ def tune(
             label: Tuning(specs[label], tuple(found[rate] for rate in sorted(found)))
             for label, found in trials.items()
         }
-        if not any(tuning.at_edge for tuning in tuned.values()):
+        refine = always and min(counts.values(), default=0) > 1
+        if not (refine or any(tuning.at_edge for tuning in tuned.values())):
             break
         wanted = {label: [tuned[label].next_rate()] for label in trained}
     return tuned
