@@ -25,4 +25,5 @@ parts:
   - caption: Reference
     chapters:
       - file: book/api
+      - file: book/baselines
       - file: book/formats

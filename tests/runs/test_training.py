@@ -16,7 +16,7 @@ from adapterbook.runs.training.learner import Learner
 from training_specs import make, result, weights
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if not METHODS[name].baseline])
 def test_every_method_learns_quietly_and_leaves_what_it_reports(method, tmp_path, capfd):
     spec, calls = make("dinov2", method, steps=12, batch_size=16, split="test"), []
     with warnings.catch_warnings(record=True) as warned:

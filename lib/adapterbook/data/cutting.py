@@ -74,7 +74,12 @@ def unseen(rows: Dataset, seen: Dataset) -> Dataset:
 
 
 def sample(
-    task: Task, shots: int | None, max_train: int | None, max_eval: int | None, seed: int
+    task: Task,
+    shots: int | None,
+    max_train: int | None,
+    max_eval: int | None,
+    seed: int,
+    eval_shots: int | None = None,
 ) -> Task:
     """Thin a task's splits, keeping its classes in proportion."""
 
@@ -83,10 +88,16 @@ def sample(
             return rows
         return take(rows, _spread(_strata(rows, bool(task.labels)), seed)[:count])
 
+    def scored(rows: Dataset) -> Dataset:
+        if eval_shots is not None:
+            rows = take(rows, np.flatnonzero(_ranks(label_array(rows), seed) < eval_shots))
+        return at_most(rows, max_eval)
+
+    if (shots or eval_shots) and not task.labels:
+        instead = "max_train in place of shots" if shots else "max_eval in place of eval_shots"
+        raise InputError(f"{task.name} has no classes, so use {instead}.")
     train = task.train
     if shots is not None:
-        if not task.labels:
-            raise InputError(f"{task.name} has no classes, so use max_train in place of shots.")
         labels = label_array(train)
         present, sizes = np.unique(labels, return_counts=True)
         if sizes.min() < shots:
@@ -98,8 +109,8 @@ def sample(
     return replace(
         task,
         train=at_most(train, max_train),
-        validation=at_most(task.validation, max_eval),
-        test=None if task.test is None else at_most(task.test, max_eval),
+        validation=scored(task.validation),
+        test=None if task.test is None else scored(task.test),
     )
 
 

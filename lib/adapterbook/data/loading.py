@@ -33,6 +33,7 @@ def load(
     shots: int | None = None,
     max_train: int | None = None,
     max_eval: int | None = None,
+    eval_shots: int | None = None,
     tasks: int = 1,
     first_tasks: int | None = None,
     split_seed: int = 0,
@@ -53,6 +54,8 @@ def load(
         shots: Training rows for each class.
         max_train: The most training rows in a task.
         max_eval: The most validation rows in a task, and the most test rows.
+        eval_shots: The most validation rows of each class, and the most test rows. With it, these
+            and ``shots`` are the same rows whatever ``tasks`` is.
         tasks: How many tasks to cut the classes into.
         first_tasks: How many tasks of a sequence to keep.
         split_seed: Decides the validation rows and every sample.
@@ -74,6 +77,8 @@ def load(
     else:
         names = ORDERS.get(name, [name])[:first_tasks]
         found = [_named(each, test, split_seed) for each in names]
+    if eval_shots:
+        found = [cutting.sample(t, shots, None, None, split_seed, eval_shots) for t in found]
     if classes or tasks > 1:
         if len(found) > 1:
             raise InputError(f"{name} is a sequence already. Shorten it with first_tasks.")

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -24,7 +24,7 @@ class GrowingLinear(Resizable):
     on_resize: Callable[[], None]
 
     @classmethod
-    def adopt(cls, linear: Any, on_resize: Callable[[], None]) -> "GrowingLinear":
+    def adopt(cls, linear: Any, on_resize: Callable[[], None]) -> Self:
         """Turn a Linear into this class in place, with all its rows open."""
         for name in ("weight", "bias"):
             value = linear._parameters.pop(name)
@@ -69,6 +69,11 @@ class GrowingLinear(Resizable):
             self.closed_bias = old.detach()[kept]
             self.renew("open_bias", old.new_zeros(len(weight)) if bias is None else bias.to(old))
         self.loaded()
+
+    def grow(self, classes: int) -> None:
+        """Close the present rows, and open random ones for new classes."""
+        bound = (3 / (width := self.open_weight.shape[1])) ** 0.5
+        self.append(torch.empty(classes, width).uniform_(-bound, bound))
 
     def loaded(self) -> None:
         self.out_features = len(self.closed_weight) + len(self.open_weight)
@@ -115,8 +120,7 @@ class GrowingHead:
                 "new_classes needs a model with a linear classification head. Load it with, say, "
                 "AutoModelForSequenceClassification, or leave new_classes at 0."
             )
-        bound = (3 / (width := self.output.open_weight.shape[1])) ** 0.5
-        self.output.append(torch.empty(classes, width).uniform_(-bound, bound))
+        self.output.grow(classes)
 
     def release(self, keep: bool = True) -> None:
         """Leave a plain head. Unless the model is to ``keep`` it, restore the model's classes."""

@@ -16,6 +16,20 @@ METHODS = {
     "adamss": ("AdaMSS", "#cc79a7"),
     "sd_lora": ("SD-LoRA", "#e69f00"),
     "pfd": ("PFD", "#56b4e9"),
+    # SD-LoRA's rivals. Those with class means are green, with LoRAs blue, and with prompts red.
+    "aper": ("APER", "#7fb069"),
+    "ranpac": ("RanPAC", "#117733"),
+    "ease": ("EASE", "#5a7d2a"),
+    "o_lora": ("O-LoRA", "#4b8fc9"),
+    "inf_lora": ("InfLoRA", "#1d3f8f"),
+    "moe_lora": ("MoE-LoRA", "#6f63c2"),
+    "one_direction": ("One direction", "#a67c00"),
+    "task_arithmetic": ("Task arithmetic", "#2a8c99"),
+    "l2p": ("L2P", "#e07b7b"),
+    "dual_prompt": ("DualPrompt", "#c23b3b"),
+    "pgp": ("PGP", "#a8557a"),
+    "coda_prompt": ("CODA-Prompt", "#d1477a"),
+    "hide_prompt": ("HiDe-Prompt", "#7d1128"),
 }
 _OTHER = "#7a5c45"
 

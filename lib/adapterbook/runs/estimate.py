@@ -13,7 +13,7 @@ from adapterbook.runs.store import Store
 
 def _alike(spec: Spec) -> str:
     """Name what decides the time of a step, whatever the rate, the seed and the split."""
-    training = spec.training.but(lr=1.0, head_lr=None, steps=1)
+    training = spec.training.but(lr=1.0, head_lr=None, alpha_lr=None, steps=1)
     study = spec.study and spec.study.but(others=())
     return spec.but(training=training, seed=0, split="validation", probes=(), study=study).key
 

@@ -22,6 +22,7 @@ class Outcome(Frozen):
     curves: dict[str, JsonValue] = Field(default_factory=dict)
     probes: dict[str, JsonValue] = Field(default_factory=dict)
     #: ``trainable`` (values, head apart), ``head`` (values), ``stored_bytes`` (the saved file).
+    #: A class-incremental baseline adds ``statistics``: the values that it keeps about old data.
     sizes: dict[str, int] = Field(default_factory=dict)
     #: The data's ``fingerprint``, ``split_hash``, ``task_order``, ``rows`` and ``truncated``.
     data: dict[str, JsonValue] = Field(default_factory=dict)

@@ -21,6 +21,14 @@ class Registration:
     mergeable: bool = True
     #: The import path of a dataclass that is a ``Trainer`` callback. Its fields are options too.
     callback: str | None = None
+    #: The import path of a class-incremental baseline, whose fields are the method's options.
+    baseline: str | None = None
+
+
+def _incremental(path: str, *, mergeable: bool = False) -> Registration:
+    return Registration(
+        1, mergeable=mergeable, baseline=f"adapterbook.baselines.incremental.{path}"
+    )
 
 
 _LORA = "peft.LoraConfig", {"use_dora": False}
@@ -43,6 +51,20 @@ METHODS = {
     "adamss": Registration(1, "adapterbook.AdaMSSConfig"),
     "sd_lora": Registration(1, "adapterbook.SDLoraConfig", continual=True),
     "pfd": Registration(1, "adapterbook.PFDConfig", continual=True, mergeable=False),
+    # SD-LoRA's rivals, for classes of images that come in turn.
+    "aper": _incremental("bottlenecks.Aper"),
+    "ranpac": _incremental("bottlenecks.RanPac"),
+    "ease": _incremental("bottlenecks.Ease"),
+    "o_lora": _incremental("loras.OLora", mergeable=True),
+    "inf_lora": _incremental("loras.InfLora", mergeable=True),
+    "moe_lora": _incremental("loras.MoELora"),
+    "one_direction": _incremental("loras.OneDirection", mergeable=True),
+    "task_arithmetic": _incremental("arithmetic.TaskArithmetic", mergeable=True),
+    "l2p": _incremental("prompts.L2P"),
+    "dual_prompt": _incremental("prompts.DualPrompt"),
+    "pgp": _incremental("prompts.Pgp"),
+    "coda_prompt": _incremental("prompts.CodaPrompt"),
+    "hide_prompt": _incremental("hide.HidePrompt"),
 }
 
 #: The adapters that CoTo can gate. The first is the default.
@@ -55,8 +77,10 @@ STUDIES = {
     "generation": 1,
     "merging": 1,
     "multi_task": 1,
+    "path": 1,
     "progress": 1,
     "pruning": 1,
+    "reuse": 1,
     "shapley": 1,
 }
 

@@ -73,6 +73,9 @@ class Data(Frozen):
     #: The most rows that a task keeps for training, and for each of validation and test.
     max_train: PositiveInt | None = None
     max_eval: PositiveInt | None = None
+    #: The most validation rows of each class, and the most test rows. With it, these and ``shots``
+    #: are drawn before the classes are cut, so that any number of tasks share the same rows.
+    eval_shots: PositiveInt | None = None
     #: Cut the classes into this many tasks.
     tasks: PositiveInt = 1
     #: Stop after this many tasks of a sequence, as tuning does.
@@ -80,6 +83,8 @@ class Data(Frozen):
     split_seed: NonNegativeInt = 0
     order_seed: NonNegativeInt = 0
     image_size: PositiveInt | None = None
+    #: Whether pixels are standardised as the model's authors did, or left between 0 and 1.
+    normalise: bool = True
     #: Limits in tokens. The input, the instruction and the answer are cut separately.
     max_length: PositiveInt = 128
     max_instruction_length: NonNegativeInt = 128
@@ -118,6 +123,8 @@ class Training(Frozen):
     steps: NonNegativeInt
     lr: PositiveFloat
     head_lr: PositiveFloat | None = None
+    #: The rate of SD-LoRA's magnitudes. Under Adam, each moves by at most about this in a step.
+    alpha_lr: PositiveFloat | None = None
     #: Examples in one optimiser step, over all processes and accumulated micro-batches.
     batch_size: PositiveInt = 16
     accumulate: PositiveInt = 1
@@ -198,6 +205,15 @@ class Spec(Frozen):
     @classmethod
     def _in_order(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(sorted(set(names)))
+
+    def with_options(self, **options: Any) -> Self:
+        """Change some of the method's options, and keep the rest."""
+        return self.but(method=self.method.but(options=self.method.options | options))
+
+    def in_tasks(self, count: int) -> Self:
+        """Cut the same classes into another number of tasks, with as many steps in all."""
+        steps = math.ceil(self.training.steps * self.data.tasks / count)
+        return self.but(data=self.data.but(tasks=count), training=self.training.but(steps=steps))
 
     @property
     def runs(self) -> tuple["Spec", ...]:

@@ -30,8 +30,8 @@ def _parts(method: Method) -> tuple[Registration, dict[str, Any], dict[str, Any]
         if (name := options.pop("adapter", GATED[0])) not in GATED:
             raise unknown("adapter for CoTo", name, GATED)
         adapter, own = METHODS[name], _fields(ab.CoTo) | {"adapter"}
-    elif adapter.callback:
-        own = _fields(resolve_name(adapter.callback))
+    elif path := adapter.callback or adapter.baseline:
+        own = _fields(resolve_name(path))
     known = _fields(resolve_name(adapter.config)) - set(adapter.fixed) if adapter.config else set()
     for name in options:
         if name not in known | own:
@@ -49,6 +49,15 @@ def check(spec: Spec) -> None:
             f"{METHODS[name].version} is installed. Leave the version out."
         )
     callback(spec)
+    if METHODS[name].baseline:
+        baseline(spec)
+
+
+def baseline(spec: Spec) -> Any:
+    """Return a class-incremental baseline with its options, but as yet no model."""
+    method, _, options = _parts(spec.method)
+    assert method.baseline
+    return resolve_name(method.baseline)(**options)
 
 
 def callback(spec: Spec) -> Any:

@@ -43,9 +43,9 @@ def merged(model: Any) -> Iterator[None]:
 
 
 @contextmanager
-def fastest(learner: Learner) -> Iterator[None]:
-    """Merge where that is possible and loses nothing. In bf16 it would round the update away."""
-    if learner.method.mergeable and learner.spec.precision == "fp32":
+def fastest(learner: Learner, *, rounding: bool = False) -> Iterator[None]:
+    """Merge where that is possible. In bf16 it rounds the update away, so it needs ``rounding``."""
+    if learner.method.mergeable and (rounding or learner.spec.precision == "fp32"):
         with merged(learner.model):
             yield
     else:

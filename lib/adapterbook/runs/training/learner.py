@@ -1,6 +1,6 @@
 """A model under one method, with all that depends on the kind of task."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -99,6 +99,10 @@ class Learner:
         prepare_head(base, pass_through=fixed or spec.method.name == "class_means")
         self.core.to(self.device)
         process.reseed(spec.seed, "adapter")
+        self._adapt(base)
+
+    def _adapt(self, base: models.Base) -> None:
+        spec = self.spec
         self.model = self.net = adapting.adapt(base, spec, self.kind)
         self.head = Head(self.model, self.core)
         if spec.training.checkpointing:
@@ -109,7 +113,8 @@ class Learner:
     def _encoder(self, base: models.Base) -> Any:
         data, config = self.spec.data, base.model.config
         if self.kind == "image_classification":
-            images = encoding.Images(base.processor, config, data.image_size)
+            settings = base.processor | ({} if data.normalise else {"do_normalize": False})
+            images = encoding.Images(settings, config, data.image_size)
             models.fit_positions(base.model, images.size)
             return images
         if self.kind != "generation":
@@ -197,18 +202,24 @@ class Learner:
             return mse_loss(logits[:, 0], labels)
         return cross_entropy(logits[:, self.head.closed :], labels - self.head.closed)
 
-    @torch.no_grad()
     def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
         """Return a class number, a value or a text for each example."""
+        if self.kind != "generation":
+            return self._decide(self.logits(examples))
+        limit = new_tokens or self.spec.data.max_answer_length
+        return self._each(examples, lambda batch: self._generate(batch, limit))
+
+    def logits(self, examples: Examples) -> Tensor:
+        """Return the head's outputs, in float64."""
+        return torch.stack(self._each(examples, lambda b: self.net(**b)["logits"].cpu().double()))
+
+    @torch.no_grad()
+    def _each(self, examples: Examples, answer: Callable[[Batch], Iterable[Any]]) -> list[Any]:
         self.net.eval()
         answers: dict[int, Any] = {}
         with self._autocast():
             for picked, batch in self._batches(examples):
-                if self.kind == "generation":
-                    found = self._generate(batch, new_tokens or self.spec.data.max_answer_length)
-                else:
-                    found = self._decide(self.net(**batch)["logits"].cpu().double())
-                answers.update(zip(picked, found, strict=True))
+                answers.update(zip(picked, answer(batch), strict=True))
         return [answers[at] for at in range(len(answers))]
 
     def _decide(self, logits: Tensor) -> list[Any]:

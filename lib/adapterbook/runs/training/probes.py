@@ -10,18 +10,20 @@ from typing import Any
 import numpy as np
 import torch
 
+from adapterbook.data.task import Kind
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods import coto, pfd_tasks
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.targets import block_of, find_targets
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Spec
+from adapterbook.runs.training import sequence_probes
 from adapterbook.runs.training.evaluation import Exam, evaluate, merged
 from adapterbook.runs.training.learner import Learner
 from adapterbook.runs.training.models import load_base
 
 _SPECTRA = 4  # layers, spread through the depth
-_ADAPTERS = {name for name, method in METHODS.items() if method.mergeable}
+_ADAPTERS = {name for name, method in METHODS.items() if method.mergeable and not method.baseline}
 
 
 def pruning(learner: Learner, exams: Sequence[Exam]) -> dict[str, Any]:
@@ -112,16 +114,24 @@ PROBES: dict[str, tuple[Callable[[Learner, Sequence[Exam]], dict[str, Any]], set
     "pruning": (pruning, _ADAPTERS - {"pissa"}),
     "spectrum": (spectrum, _ADAPTERS | {"full"}),
     "routing": (routing, {"pfd"}),
+    "inference": (sequence_probes.inference, set(METHODS)),
+    "without_memory": (sequence_probes.without_memory, {"task_arithmetic"}),
+    "gates": (sequence_probes.gates, {"moe_lora"}),
+    "optima": (sequence_probes.optima, {"task_arithmetic"}),
 }
 
 
-def check(spec: Spec) -> None:
+def check(spec: Spec, kind: Kind) -> None:
     """Refuse, before training, a probe that could not run after it."""
     for name in spec.probes:
         if name not in PROBES:
             raise unknown("probe", name, PROBES)
         if name == "spectrum" and spec.training.head == "prompts":
             raise InputError("The spectrum probe cannot read CLIP's text tower. Leave it out.")
+        if name == "inference" and (
+            kind != "image_classification" or spec.training.head == "prompts"
+        ):
+            raise InputError("The inference probe counts an image classifier's work. Leave it out.")
         if spec.method.name not in PROBES[name][1]:
             suited = ", ".join(sorted(PROBES[name][1]))
             raise InputError(f"The {name} probe cannot measure {spec.method.name}, only {suited}.")

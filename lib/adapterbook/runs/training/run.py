@@ -78,8 +78,8 @@ class _Run:
         self.spec, self.workdir, self.progress, self.memory = spec, workdir, progress, memory
         self.clock = time.perf_counter()
         adapting.check(spec)
-        probes.check(spec)
         self.tasks = saved.tasks_of(spec)
+        probes.check(spec, self.tasks[0].kind)
         splits: list[str] = list(dict.fromkeys(["validation", spec.split]))
         _check_tasks(spec, self.tasks, splits)
         self.data = describe(self.tasks)
@@ -109,7 +109,7 @@ class _Run:
             curves=self._curves(),
             data={**self.data, "truncated": dict(truncated)},
             model_revision=self.learner.revision,
-            optimizer=self.spec.training.optimizer if self.learner.steps else None,
+            optimizer=self.spec.training.optimizer if history.logs else None,
             **history.model_dump(include={"train_seconds", "seconds", "peak_memory_bytes"}),
         )
 

@@ -1,7 +1,8 @@
 """The folder that a run leaves behind, and how to use it.
 
 It is an ordinary PEFT adapter (after full fine-tuning, an ordinary model) with one more file,
-``run.json``, which says how to prepare inputs and what the outputs mean.
+``run.json``, which says how to prepare inputs and what the outputs mean. A class-incremental
+baseline leaves its own tensors, which only this module reads.
 """
 
 import json
@@ -17,10 +18,12 @@ from pydantic import ValidationError
 from adapterbook.data.loading import load
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
+from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import process
 from adapterbook.runs.training.diffusion import Painter
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
+from adapterbook.runs.training.incremental import Baseline
 from adapterbook.runs.training.learner import Learner, Problem
 from adapterbook.runs.training.models import name_classes
 
@@ -29,13 +32,16 @@ FORMAT = 1
 
 def tasks_of(spec: Spec) -> list[Task]:
     """Load a run's data. The test split stays closed unless the spec asks for it."""
-    limits = {"image_size", "max_length", "max_instruction_length", "max_answer_length"}
-    return load(**spec.data.model_dump(exclude=limits), test=spec.split == "test")
+    limits = {"max_length", "max_instruction_length", "max_answer_length"}
+    cut = spec.data.model_dump(exclude={"image_size", "normalise", *limits})
+    return load(**cut, test=spec.split == "test")
 
 
 def learner_for(spec: Spec, problem: Problem, revision: str | None = None) -> Learner:
     """Build the kind of learner that a problem needs."""
-    return (Painter if problem.kind == "image_generation" else Learner)(spec, problem, revision)
+    if problem.kind == "image_generation":
+        return Painter(spec, problem, revision)
+    return (Baseline if METHODS[spec.method.name].baseline else Learner)(spec, problem, revision)
 
 
 def save(learner: Learner, folder: Path) -> int:

@@ -106,7 +106,8 @@ def _optimizer(learner: Learner) -> Optimizer:
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     for name, weight in learner.net.named_parameters():
         if weight.requires_grad:
-            lr = (training.head_lr if id(weight) in head else None) or training.lr
+            own = training.alpha_lr if name.rpartition(".")[2] == "alpha" else None
+            lr = (training.head_lr if id(weight) in head else own) or training.lr
             spared = name.endswith("bias") or "norm" in name.lower() or "ln_" in name
             groups.setdefault((lr, 0.0 if spared else training.weight_decay), []).append(weight)
     listed = [

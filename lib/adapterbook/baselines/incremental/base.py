@@ -1,0 +1,198 @@
+"""What every baseline is: open a task, begin it, train on a loss, end it, and score all classes."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers.modeling_outputs import ImageClassifierOutput
+
+from adapterbook.baselines.incremental.backbone import Backbone
+from adapterbook.baselines.incremental.heads import MaskedHead
+from adapterbook.methods.options import check_fields
+
+
+@dataclass
+class Memos:
+    """For each image of a batch, what networks that no longer change have made of it."""
+
+    rows: Sequence[dict[str, Tensor]]
+
+    def to(self, device: torch.device) -> Self:
+        """Stay on the CPU, when the rest of a batch moves."""
+        return self
+
+
+@dataclass
+class Images:
+    """A batch. Only training and the end of a task are given its labels."""
+
+    pixels: Tensor
+    labels: Any = None
+    memos: Memos | None = None
+
+    @torch.no_grad()
+    def once(self, name: str, network: Callable[[Tensor], Tensor]) -> Tensor:
+        """Return a frozen network's features, computing them only the first time."""
+        if self.memos is None:
+            return network(self.pixels)
+        if not all(name in memo for memo in self.memos.rows):
+            for memo, row in zip(self.memos.rows, network(self.pixels).cpu(), strict=True):
+                memo[name] = row
+        return torch.stack([memo[name] for memo in self.memos.rows]).to(self.pixels.device)
+
+
+#: Yields the current task's training images, in a random order and without augmentation.
+Data = Callable[[], Iterator[Images]]
+
+
+class Stack(nn.Module):
+    """Rows that each task adds to. The newest may train, and the others are frozen."""
+
+    def __init__(self, like: Tensor, *shape: int) -> None:
+        super().__init__()
+        self.closed: Tensor = nn.Buffer(like.new_zeros(0, *shape))
+        self.open = nn.Parameter(like.new_zeros(0, *shape))
+
+    def all(self) -> Tensor:
+        """Return every task's rows."""
+        return torch.cat([self.closed, self.open])
+
+    def push(self, rows: Tensor, *, trains: bool = True) -> None:
+        """Freeze the open rows, and open these."""
+        self.closed = self.all().detach()
+        self.open = nn.Parameter(rows.detach().to(self.closed, copy=True), trains)
+
+
+@dataclass(eq=False)
+class Incremental(nn.Module):
+    """A baseline, whose fields are its options. By default it has the masked head."""
+
+    def __post_init__(self) -> None:
+        super().__init__()
+        check_fields(self)
+
+    def on(self, model: Any, tasks: int) -> Self:
+        """Take over an image classifier, and open the first of so many tasks on its classes."""
+        self.backbone, self.planned = Backbone(model), tasks
+        #: Has the type and device of all that is not the backbone.
+        self.like: Tensor = nn.Buffer(model.classifier.weight.new_empty(0), persistent=False)
+        #: How many classes had been seen before the first task, and by the end of each.
+        self.edges: Tensor = nn.Buffer(torch.tensor([0, model.classifier.out_features]))
+        self.head: Any = self.make_head(model.classifier)
+        self.build()
+        self.open_task()
+        return self
+
+    @property
+    def task(self) -> int:
+        """The current task, counted from 0."""
+        return len(self.edges) - 2
+
+    @property
+    def trains(self) -> bool:
+        """Whether the current task takes any steps."""
+        return True
+
+    def next_task(self, classes: int) -> None:
+        """Open a task of so many new classes."""
+        self.edges = torch.cat([self.edges, self.edges[-1:] + classes])
+        self.head.grow(classes)
+        self.open_task()
+
+    def task_of(self, classes: Tensor) -> Tensor:
+        """Return the task that brought each class."""
+        return torch.bucketize(classes, self.edges.to(classes), right=True) - 1
+
+    def make_head(self, first: nn.Linear) -> nn.Module:
+        """Return the head that training uses, given a linear one for the first task."""
+        return MaskedHead.adopt(first, lambda: None)
+
+    def build(self) -> None:
+        """Make the parts that all tasks share."""
+
+    def open_task(self) -> None:
+        """Make the new task's parts."""
+
+    def warm(self, data: Data) -> None:
+        """Fill the memos that training reads, so that they do not depend on a step's batch."""
+
+    def begin_task(self, data: Data) -> None:
+        """Look at the task's images before its first step."""
+
+    def end_task(self, data: Data) -> None:
+        """Look at them after its last."""
+
+    def features(self, images: Images) -> Tensor:
+        """Return what the head reads."""
+        raise NotImplementedError
+
+    def loss(self, images: Images) -> Tensor:
+        """Return the training loss."""
+        return self.head.loss(self.features(images), images.labels)
+
+    def scores(self, images: Images) -> Tensor:
+        """Score every class so far, from each image alone."""
+        return self.head(self.features(images))
+
+    def statistics(self) -> Iterable[Tensor]:
+        """Return what is kept about the data of past tasks, besides weights."""
+        return ()
+
+    def forward(
+        self, pixel_values: Tensor, labels: Tensor | None = None, memos: Memos | None = None
+    ) -> Any:
+        """Return the ``loss`` if there are labels, and otherwise the ``logits``."""
+        images = Images(pixel_values, labels, memos)
+        if labels is None:
+            return ImageClassifierOutput(logits=self.scores(images))
+        return ImageClassifierOutput(loss=self.loss(images))
+
+    def stored(self) -> dict[str, Tensor]:
+        """Return all that is needed to predict and to go on learning, but for the backbone."""
+        kept = self.state_dict()
+        named = (*self.named_parameters(), *self.named_buffers())
+        return {n: tensor for n, tensor in named if n in kept and not n.startswith("backbone.")}
+
+    def restore(self, saved: dict[str, Tensor]) -> None:
+        """Take on what :meth:`stored` returned, in this task or in a later one."""
+        for classes in saved["edges"].diff().tolist()[self.task + 1 :]:
+            self.next_task(classes)
+        own = self.stored()
+        if own.keys() != saved.keys():
+            raise KeyError(min(own.keys() ^ saved.keys()))
+        for name, tensor in own.items():
+            tensor.data = saved[name].to(tensor, copy=True)
+
+
+def gather(data: Data, read: Callable[[Images], Tensor]) -> tuple[Tensor, Tensor]:
+    """Return what ``read`` makes of each training image, and the labels."""
+    found, labels = zip(*((read(images), images.labels) for images in data()), strict=True)
+    return torch.cat(found), torch.cat(labels)
+
+
+def descend(
+    optimizer: torch.optim.Optimizer,
+    loss: Callable[[Tensor], Tensor],
+    *,
+    rows: int,
+    batch_size: int,
+    epochs: int,
+    cosine: bool = False,
+) -> None:
+    """Train parts that the task's own optimiser leaves alone. ``loss`` takes row numbers."""
+    weights = [weight for group in optimizer.param_groups for weight in group["params"]]
+    decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs) if cosine else None
+    for weight in weights:
+        weight.requires_grad_(True)
+    with torch.enable_grad():
+        for _ in range(epochs):
+            for picked in torch.randperm(rows).split(batch_size):
+                loss(picked).backward(inputs=weights)
+                optimizer.step()
+                optimizer.zero_grad()
+            if decay:
+                decay.step()
+    for weight in weights:
+        weight.requires_grad_(False)
