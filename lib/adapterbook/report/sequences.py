@@ -1,0 +1,81 @@
+"""What the chapters on sequences of classes share: their metrics, tables and curves."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
+from typing import TYPE_CHECKING, Any
+
+import pandas as pd
+
+from adapterbook.analysis import continual
+from adapterbook.report import sections
+from adapterbook.report.plots import plot_curves
+from adapterbook.report.published import published
+from adapterbook.report.tables import summary
+from adapterbook.runs import Record
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Runs = Mapping[str, Sequence[Record]]
+
+
+def _of(curve: str, metric: Callable[[Any], float]) -> Callable[[Record], float]:
+    def measure(record: Record) -> float:
+        known = record.outcome.status == "finished" and curve in record.outcome.curves
+        return metric(record.outcome.curves[curve]) if known else math.nan
+
+    return measure
+
+
+#: A record's AAA, FM, and forgetting of its first task. A run of one task has none.
+aaa = _of("overall", fmean)
+fm = _of("scores", continual.fm)
+fm_first = _of("scores", lambda scores: continual.forgetting(scores)[0])
+
+
+def each(runs: Runs, measure: Callable[[Record], float]) -> dict[str, list[float]]:
+    """Measure every record."""
+    return {label: [measure(record) for record in records] for label, records in runs.items()}
+
+
+def table(runs: Runs) -> pd.DataFrame:
+    """Tabulate Acc, AAA and FM beside the rate, the sizes and the passes through the backbone."""
+    # Another number of tasks cuts the same rows otherwise.
+    shown = summary(runs, vary=("fingerprint", "split_hash", "task_order"))
+    shown = shown.rename(columns={shown.columns[0]: "Acc"}).drop(columns="floor")
+    over_time = sections.means({"AAA": each(runs, aaa), "FM": each(runs, fm)})
+    for place, name in enumerate(over_time, start=2):
+        shown.insert(place, name, over_time[name].replace("diverged", "-"))
+    passes = each(runs, lambda record: _passes(record.outcome.probes))
+    return shown.join(sections.means({"passes": passes}, ".0f").replace("diverged", "-"))
+
+
+def _passes(probes: Any) -> float:
+    return probes.get("inference", {}).get("passes", math.nan)
+
+
+def best(runs: Runs, labels: Sequence[str]) -> str:
+    """Return the label whose runs have the best mean score on validation data."""
+
+    def validation(label: str) -> float:
+        return fmean(record.outcome.metrics.get("validation", -math.inf) for record in runs[label])
+
+    return max(labels, key=validation)
+
+
+def plot_anytime(runs: Runs, ax: Axes | None = None) -> Axes:
+    """Draw the accuracy over all classes so far, after each task."""
+    ylabel = "Test accuracy on the classes so far"
+    return plot_curves(runs, "overall", xlabel="Tasks learnt", ylabel=ylabel, ax=ax)
+
+
+def theirs(metric: str, *tables: str) -> pd.DataFrame:
+    """Return SD-LoRA's published figures, with a row for each method."""
+    rows = pd.concat(published("sd_lora", name) for name in tables)
+    rows = rows[rows["metric"] == metric]
+    wide = rows.pivot_table("value", "method", "setting", aggfunc="first", sort=False)
+    wide = wide.rename_axis(index=None, columns=f"Published {metric}")
+    return wide.map("{:.2f}".format, na_action="ignore").fillna("-")
