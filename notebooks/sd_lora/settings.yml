@@ -60,7 +60,7 @@ cpu:
   data:
     {name: cifar100, classes: 60, tasks: 10, shots: 16, eval_shots: 10, image_size: 56, order_seed: 1993}
   # A task has so few steps that, at an adapter's rate, neither a new head nor a magnitude could move
-  # far. Heads take the frozen model's best rate, and a magnitude can move by about 0.7.
+  # far. The heads' rate suited one LoRA in validation, and a magnitude can move by about 0.7.
   training: {steps: 24, batch_size: 16, head_lr: 3e-3, alpha_lr: 3e-2}
   seeds: 5
   rates: [3e-4, 1e-3, 3e-3]
