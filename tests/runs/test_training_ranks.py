@@ -1,5 +1,6 @@
 """Two ranks give the result of one. Each rank runs this file as a script."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -36,6 +37,7 @@ def stop_early(done, total):
 def main(folder):
     """Train every spec, with a restart from a checkpoint on the way."""
     checkpoints.INTERVAL = 0.0
+    gc.freeze()  # as in conftest
     for name, spec in SPECS.items():
         with pytest.raises(Stop):
             train(spec, folder / name, stop_early)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Runs = Mapping[str, Sequence[Record]]
+#: What differs in the protocol when the same rows are cut into another number of tasks.
+CUT = ("fingerprint", "split_hash", "task_order")
 
 
 def _of(curve: str, metric: Callable[[Any], float]) -> Callable[[Record], float]:
@@ -41,10 +43,9 @@ def each(runs: Runs, measure: Callable[[Record], float]) -> dict[str, list[float
     return {label: [measure(record) for record in records] for label, records in runs.items()}
 
 
-def table(runs: Runs) -> pd.DataFrame:
+def table(runs: Runs, vary: Collection[str] = ()) -> pd.DataFrame:
     """Tabulate Acc, AAA and FM beside the rate, the sizes and the passes through the backbone."""
-    # Another number of tasks cuts the same rows otherwise.
-    shown = summary(runs, vary=("fingerprint", "split_hash", "task_order"))
+    shown = summary(runs, vary)
     shown = shown.rename(columns={shown.columns[0]: "Acc"}).drop(columns="floor")
     over_time = sections.means({"AAA": each(runs, aaa), "FM": each(runs, fm)})
     for place, name in enumerate(over_time, start=2):
