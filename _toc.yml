@@ -11,7 +11,9 @@ parts:
       - file: notebooks/coto/method
       - file: notebooks/coto/merging
       - file: notebooks/coto/pruning
+      - file: notebooks/coto/accuracy
       - file: notebooks/coto/inside
+      - file: notebooks/coto/generation
   - caption: Guides
     chapters:
       - file: book/reading

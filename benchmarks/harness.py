@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import HiraConfig, LoraConfig, get_peft_model
 from torch import Tensor
 
 import adapterbook as ab
@@ -88,8 +88,16 @@ def _now() -> float:
 
 def lora(base: Any, r: int, targets: Any = None, **options: Any) -> Any:
     """Wrap a model in PEFT's own LoRA, at scale 1."""
-    shared = {"target_modules": find_targets(base, targets), "modules_to_save": find_heads(base)}
-    return get_peft_model(base, LoraConfig(r=r, lora_alpha=r, **shared, **options))
+    return get_peft_model(base, LoraConfig(r=r, lora_alpha=r, **_parts(base, targets), **options))
+
+
+def hira(base: Any, r: int, targets: Any = None) -> Any:
+    """Wrap a model in PEFT's own HiRA."""
+    return get_peft_model(base, HiraConfig(r=r, **_parts(base, targets)))
+
+
+def _parts(base: Any, targets: Any) -> dict[str, Any]:
+    return {"target_modules": find_targets(base, targets), "modules_to_save": find_heads(base)}
 
 
 @torch.no_grad()

@@ -14,7 +14,7 @@ from adapterbook.methods.bridge import adapted_modules, method_of
 from adapterbook.methods.pfd_tasks import routing
 from adapterbook.report.costs import Measurement
 from benchmarks import rivals
-from benchmarks.harness import Bench, agree, disturb, lora, stepper
+from benchmarks.harness import Bench, agree, disturb, hira, lora, stepper
 
 
 def adamss(bench: Bench) -> Iterator[Measurement]:
@@ -97,9 +97,8 @@ def pfd(bench: Bench) -> Iterator[Measurement]:
 def coto(bench: Bench) -> Iterator[Measurement]:
     """Whole runs with and without CoTo's gates. The two take their steps in turn."""
     steps, runs = (4, 1) if bench.smoke else (24, 3)
-    for name, options in (("LoRA", {}), ("DoRA", {"use_dora": True})):
-        targets = ["query", "key", "value"]
-        plain = disturb(lora(bench.model("dinov2", 56), 2, targets, **options))
+    for name, wrap in (("LoRA", lora), ("DoRA", partial(lora, use_dora=True)), ("HiRA", hira)):
+        plain = disturb(wrap(bench.model("dinov2", 56), 2, ["query", "key", "value"]))
         batch, totals = bench.batch(plain.get_base_model(), 12), dict[str, list[float]]()
         for seed in range(runs):
             models = {"CoTo": copy.deepcopy(plain), "no gates": copy.deepcopy(plain)}
