@@ -11,8 +11,10 @@ parts:
       - file: notebooks/coto/method
       - file: notebooks/coto/merging
       - file: notebooks/coto/pruning
+      - file: notebooks/coto/data_sets
       - file: notebooks/coto/accuracy
       - file: notebooks/coto/inside
+      - file: notebooks/coto/multi_task
       - file: notebooks/coto/generation
   - caption: Guides
     chapters:
