@@ -13,7 +13,7 @@ from adapterbook.baselines.incremental.heads import MaskedHead
 from adapterbook.baselines.incremental.prompts import Prompted
 from adapterbook.methods.options import Count, NonNegative, Positive
 
-_BATCH = 120  # of features, in the stages that do not run the backbone
+_BATCH = 120  # drawn features in one step of alignment
 
 
 class Mixture(nn.Module):

@@ -7,6 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
+from adapterbook.methods.base import precise
+
 
 def second_moments(
     layers: Sequence[nn.Module], run: Callable[[], object], *, outputs: bool = False
@@ -16,9 +18,8 @@ def second_moments(
     counts = [0] * len(layers)
 
     def add(at: int, layer: nn.Module, inputs: tuple[Tensor], output: Tensor) -> None:
-        x = (output if outputs else inputs[0]).detach().flatten(0, -2)
+        x = precise((output if outputs else inputs[0]).detach().flatten(0, -2))
         with torch.autocast(x.device.type, enabled=False):
-            x = x.to(torch.promote_types(x.dtype, torch.float32))
             sums[at] = (x.T @ x).cpu().double() + sums.get(at, 0)
         counts[at] += len(x)
 
