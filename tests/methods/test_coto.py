@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import adapterbook as ab
 import tiny
 from adapterbook.errors import InputError
-from adapterbook.methods.bridge import adapted_modules
+from adapterbook.methods.bridge import adapted_modules, base_of, method_of
 from adapterbook.methods.coto import draw, switched_off
 from adapterbook.methods.targets import block_of, find_heads, find_targets
 from tiny import assert_same, logits
@@ -185,3 +185,43 @@ def test_the_gates_of_an_interrupted_run_do_not_outlive_it():
     with pytest.warns(UserWarning, match="earlier CoTo run"):
         tiny.adamw(model).step()
     assert len(tiny.gradients(model, inputs)) == 16
+
+
+OURS = {"adamss": "C", "sd_lora": "B", "pfd": "B"}  # at zero, this factor silences the open block
+
+
+@pytest.mark.parametrize("method", OURS)
+@pytest.mark.parametrize("kind", ["vit", "t5", "llama"])
+def test_a_closed_gate_silences_only_the_current_task(method, kind):
+    model, slow = (tiny.adapted(method, kind, tasks=3).train() for _ in range(2))
+    ab.attach(model, tiny.adamw(model), 10, coto=ab.CoTo())
+    off = base_of(model).coto_gates.off
+    assert 0 < len(off) < len(tiny.updates(model))
+    for update in tiny.updates(slow):
+        if update.name in off:
+            getattr(update, OURS[method]).data.zero_()
+    assert_close(model(**tiny.batch(kind)).logits, slow(**tiny.batch(kind)).logits)
+
+
+@pytest.mark.parametrize("method", OURS)
+def test_our_methods_keep_working_under_the_gates(method):
+    plain, open_gates, gated = (tiny.adapted(method, "vit", tasks=2) for _ in range(3))
+    tiny.train(plain, "vit", 8)
+    tiny.train(open_gates, "vit", 8, coto=ab.CoTo(start=1.0))
+    assert_same(tiny.snapshot(open_gates), tiny.snapshot(plain))
+
+    before = tiny.snapshot(gated)
+    attachment = ab.attach(gated, optimizer := tiny.adamw(gated), 8, coto=ab.CoTo(seed=1))
+    off = set(base_of(gated).coto_gates.off)
+    assert tiny.updates(gated)[0].name in off  # which holds SD-LoRA's magnitudes
+    tiny.train(gated, "vit", 1, optimizer)
+    for name, parameter in tiny.trainable(gated).items():
+        skipped = any(each in name for each in off) and not name.endswith("alpha")
+        assert torch.equal(parameter, before[name]) == skipped
+    tiny.train(gated, "vit", 8, optimizer, start=1)
+    assert attachment.stats().keys() == {"p", *method_of(plain).stats()}
+    for ours, theirs in zip(tiny.updates(gated), tiny.updates(plain), strict=True):
+        if method == "pfd":
+            assert_same(ours.counts, theirs.counts)
+    if method == "adamss":
+        assert method_of(gated).active().sum() == method_of(plain).active().sum() == 3

@@ -224,6 +224,7 @@ class AdaMSS(Method):
 
     title = "AdaMSS"
     update_type = AdaMSSUpdate
+    gateable = True
 
     @property
     def needs_hooks(self) -> bool:

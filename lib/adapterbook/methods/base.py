@@ -97,6 +97,10 @@ class Update(Resizable):
         """Return the adapted layer's output."""
         raise NotImplementedError
 
+    def skipped(self, base: nn.Module, x: Tensor) -> Tensor:
+        """Return the output while CoTo's gate is off: without what the current task has added."""
+        return base(x)
+
     def factors(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """Return ``(A, B, bias)``, such that the update adds ``B A x + bias``."""
         raise InputError(
@@ -172,6 +176,8 @@ class Method(Driven):
     #: Whether it learns tasks in turn, and so has a head that can grow.
     continual: ClassVar[bool] = False
     mergeable: ClassVar[bool] = True
+    #: Whether it can train under CoTo's gates.
+    gateable: ClassVar[bool] = False
 
     def __init__(self, config: Any, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         self.config, self.model, self.bases = config, model, bases

@@ -94,18 +94,15 @@ class AdaptedLayer(nn.Module, BaseTunerLayer):
             raise InputError(f"Only one adapter can act at a time. Choose from {list(chosen)}.")
         return chosen
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, skip: bool = False) -> Tensor:
         if self.disable_adapters:
             self.unmerge()
         elif not self.merged:
             for update in self.updates().values():
                 if torch.is_grad_enabled():
                     IN_TRAINING.add(update.method)
-                return (
-                    update(self.base_layer, x[None])[0]
-                    if x.ndim == 1
-                    else update(self.base_layer, x)
-                )
+                apply, base = update.skipped if skip else update, self.base_layer
+                return apply(base, x[None])[0] if x.ndim == 1 else apply(base, x)
         return self.base_layer(x)
 
     @torch.no_grad()

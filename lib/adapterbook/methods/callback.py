@@ -18,7 +18,7 @@ class Callback(TrainerCallback):
     under keys that start with ``adapterbook/``. Only later callbacks see them in their logs.
 
     Args:
-        coto: Gates for a LoRA, DoRA or HiRA model.
+        coto: Gates for the adapter, if :class:`CoTo` suits it.
     """
 
     def __init__(self, coto: CoTo | None = None) -> None:

@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.base import IN_TRAINING, Driven, Step
-from adapterbook.methods.bridge import adapted_modules, base_of, method_of
+from adapterbook.methods.bridge import AdaptedLayer, adapted_modules, base_of, method_of
 from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.options import Index, PositiveShare, Share, check_fields
 from adapterbook.methods.targets import block_of
@@ -36,6 +36,8 @@ KEEP_BASE = (True, False, "gaussian", "eva", "orthogonal")
 @dataclass(frozen=True, kw_only=True)
 class CoTo:
     """CoTo's gates, for a LoRA, DoRA or HiRA model.
+
+    Beyond the paper, they also gate AdaMSS, and the current task's block of SD-LoRA or PFD.
 
     Args:
         schedule: The shape of the probability's climb.
@@ -116,7 +118,8 @@ class Gates(Driven):
         # A gradient that was zeroed in place would let momentum and decay move a skipped adapter.
         for layer in (self.layers[name] for name in self.off if self.layers[name].training):
             for name, parameter in layer.named_parameters():
-                if not name.startswith("base_layer."):
+                # SD-LoRA's magnitudes serve the old directions too, which stay on.
+                if not (name.startswith("base_layer.") or name.endswith(".alpha")):
                     parameter.grad = None
 
     def stats(self) -> dict[str, float]:
@@ -134,9 +137,11 @@ class Gates(Driven):
     def _gate(self, name: str, forward: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
         layer = self.layers[name]
         IN_TRAINING.add(self)
-        if layer.training and name in self.off:
-            return layer.base_layer(inputs["x"])
-        return forward(**inputs)
+        if not (layer.training and name in self.off):
+            return forward(**inputs)
+        if isinstance(layer, AdaptedLayer):
+            return forward(**inputs, skip=True)
+        return layer.base_layer(inputs["x"])
 
 
 def remove_gates(model: nn.Module) -> None:
@@ -164,8 +169,11 @@ def _skip(layer: Any, forward: Callable[..., Tensor], inputs: dict[str, Any]) ->
 
 
 def _check_gateable(model: nn.Module, layers: dict[str, Any]) -> None:
-    if not layers or method_of(model) is not None:
-        raise InputError("CoTo gates LoRA, DoRA or HiRA. Use get_peft_model with one of them.")
+    if not layers or not getattr(method_of(model), "gateable", True):
+        raise InputError(
+            "CoTo gates LoRA, DoRA or HiRA, and also AdaMSS, SD-LoRA or PFD. Use get_peft_model "
+            "with one of them."
+        )
     for name, layer in layers.items():
         if isinstance(layer.base_layer, nn.MultiheadAttention):
             raise InputError(

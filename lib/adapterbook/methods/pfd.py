@@ -173,6 +173,12 @@ class PFDUpdate(Update):
             self.register_buffer(name, torch.stack(parts))
 
     def forward(self, base: nn.Module, x: Tensor) -> Tensor:
+        return self._routed(base, x, self.B)
+
+    def skipped(self, base: nn.Module, x: Tensor) -> Tensor:
+        return self._routed(base, x, torch.zeros_like(self.B))  # it still routes, and keeps means
+
+    def _routed(self, base: nn.Module, x: Tensor, B: Tensor) -> Tensor:
         y, call = base(x), pfd_calls.current(self.method)
         if self.source == self.name and self.name not in call.routes:
             call.routes[self.name] = self._weigh(call.pool(y, self.name), call)
@@ -185,7 +191,7 @@ class PFDUpdate(Update):
             call.gates[self.name] = gate.repeat_interleave(self.ranks, dim=1, output_size=rows)
         gate = pfd_calls.spread(call.gates[self.name], len(x))  # (batch, q)
         gate = gate.view(len(x), *[1] * (x.ndim - 2), -1)
-        down, up = torch.cat([self.old_A, self.A]), torch.cat([self.old_B, self.B], dim=1)
+        down, up = torch.cat([self.old_A, self.A]), torch.cat([self.old_B, B], dim=1)
         hidden = F.linear(x, down) * gate
         if self.method.config.detach_old:
             old = len(self.old_A)
@@ -255,7 +261,7 @@ class PFD(Method):
 
     title = "PFD"
     update_type = PFDUpdate
-    continual = needs_train_mode = True
+    continual = needs_train_mode = gateable = True
     mergeable = False
 
     def __init__(self, config: PFDConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:

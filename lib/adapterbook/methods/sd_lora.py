@@ -136,6 +136,10 @@ class SDLoraUpdate(Update):
             return F.linear(x, torch.addmm(matrix(base), up, down), base.bias)
         return add_low_rank(base(x), F.linear(x.to(down.dtype), down), up)
 
+    def skipped(self, base: nn.Module, x: Tensor) -> Tensor:
+        (down, up, _), old = self.factors(), len(self.old_A)
+        return add_low_rank(base(x), F.linear(x.to(down.dtype), down[:old]), up[:, :old])
+
     def dense_is_cheaper(self, x: Tensor, rank: int) -> bool:
         """Whether building the whole weight takes fewer operations than two thin products."""
         device = x.device.type
@@ -160,7 +164,7 @@ class SDLora(Method):
 
     title = "SD-LoRA"
     update_type = SDLoraUpdate
-    continual = needs_train_mode = True
+    continual = needs_train_mode = gateable = True
 
     def __init__(self, config: SDLoraConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         super().__init__(config, model, bases)

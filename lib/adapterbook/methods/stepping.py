@@ -28,7 +28,7 @@ class Attachment:
         self._optimizer, self._total = optimizer, total
         remove_gates(model)
         self._gates = None if coto is None else Gates(model, coto)
-        self._driven: Driven | None = self._gates or method_of(model)
+        self._driven: list[Driven] = [each for each in (self._gates, method_of(model)) if each]
         self._handles = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
@@ -39,7 +39,7 @@ class Attachment:
 
     def stats(self) -> dict[str, float]:
         """Return what the method is doing, such as CoTo's probability, for your logs."""
-        return self._driven.stats() if self._driven else {}
+        return {name: value for each in self._driven for name, value in each.stats().items()}
 
     def remove(self) -> None:
         """Take off the hooks and CoTo's gates."""
@@ -53,18 +53,18 @@ class Attachment:
         return Step(self._optimizer, progress["done"], self._total, progress["memory"])
 
     def _begin(self, *_: Any) -> None:
-        if self._driven:
-            self._driven.begin_step(self._step())
+        for each in self._driven:
+            each.begin_step(self._step())
 
     def _before(self, *_: Any) -> None:
-        if self._driven:
-            self._driven.before_update(self._step())
+        for each in self._driven:
+            each.before_update(self._step())
 
     def _after(self, *_: Any) -> None:
         if getattr(self._optimizer, "found_inf", False):
             return  # a gradient scaler told a fused optimiser to skip this step
-        if self._driven:
-            self._driven.after_update(self._step())
+        for each in self._driven:
+            each.after_update(self._step())
         progress_of(self._optimizer)["done"] += 1
         self._begin()
 
@@ -81,7 +81,7 @@ def attach(
         model: A PEFT model.
         optimizer: The optimiser that trains it.
         total_steps: The optimiser steps of the whole run, not counting accumulated micro-batches.
-        coto: Gates for a LoRA, DoRA or HiRA model.
+        coto: Gates for the adapter, if :class:`CoTo` suits it.
     """
     check("total_steps", total_steps, Count)
     if coto is not None and not isinstance(coto, CoTo):

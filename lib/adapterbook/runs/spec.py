@@ -157,6 +157,8 @@ class Training(Frozen):
     replay: float = Field(default=0.0, ge=0, le=1)
     #: End each of PFD's tasks by taking its means again, from the model as it then is.
     refit_means: bool = False
+    #: Train AdaMSS, SD-LoRA or PFD under CoTo's gates. A stock adapter takes the method ``coto``.
+    gated: bool = False
     #: Keep the weights at this many evenly spaced steps, for studies to read.
     snapshots: NonNegativeInt = 0
 

@@ -51,6 +51,8 @@ def check(spec: Spec) -> None:
         )
     if METHODS[name].optimizer and spec.training.optimizer != "adamw":
         raise InputError(f"{name} is a form of AdamW. Leave optimizer out.")
+    if spec.training.gated and name not in ("adamss", "sd_lora", "pfd"):
+        raise InputError(f"gated is for adamss, sd_lora and pfd, not {name}. Use the method coto.")
     callback(spec)
     if METHODS[name].baseline:
         baseline(spec)
@@ -68,7 +70,7 @@ def callback(spec: Spec) -> Any:
     adapter, _, options = _parts(spec.method)
     if adapter.callback:
         return resolve_name(adapter.callback)(**options)
-    gated = spec.method.name == "coto"
+    gated = spec.method.name == "coto" or spec.training.gated
     return ab.Callback(coto=ab.CoTo(**options, seed=spec.seed) if gated else None)
 
 
