@@ -19,6 +19,8 @@ common:
     o_lora_adapter: {options: *block}
     sapt: {options: *block}
     SAPT, no replay: {name: sapt, options: {<<: *block, replay_weight: 0}}
+    # For `together/swapped`. Nothing scales its update, so its rates are higher.
+    sd_lora: {options: {r: 4}}
   extra:
     benchmarks:
       Long Sequence:
@@ -69,6 +71,8 @@ cpu:
     max_answer_length: 6
   training: {steps: 24, batch_size: 8}
   rates: [1e-3, 3e-3, 1e-2]
+  methods:
+    sd_lora: {rates: [3e-3, 1e-2, 3e-2], training: {alpha_lr: 3e-2}}
   extra:
     benchmarks:
       # A whole matrix of scores takes 120 tests, so these have few questions and one epoch.
@@ -92,6 +96,8 @@ paper:
   data: {max_length: 384, keep_end: 128, max_instruction_length: 128, max_answer_length: 50}
   training: {steps: 750, batch_size: 32}
   rates: [1e-4, 3e-4, 1e-3]
+  methods:
+    sd_lora: {rates: [3e-4, 1e-3, 3e-3]}
   extra:
     benchmarks:
       Long Sequence: {options: {r: 8}}

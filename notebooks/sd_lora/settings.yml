@@ -22,6 +22,9 @@ common:
     Old terms frozen: {name: o_lora, options: {penalty: 0}}
     First direction only: {name: one_direction}
     One decoupled LoRA: {name: one_direction, options: {frozen: false}}
+    # For the sections in `together`.
+    pfd: {options: *lora}
+    SD-LoRA with CoTo: {name: sd_lora, training: {gated: true}}
   extra:
     families:
       Frozen features: [frozen, class_means, aper, ranpac, ease]
@@ -118,6 +121,8 @@ paper:
     Old terms frozen: *sgd
     First direction only: *sgd
     One decoupled LoRA: *sgd
+    pfd: *sgd
+    SD-LoRA with CoTo: *sgd
     full: {training: {optimizer: sgd, weight_decay: 2e-4}}
     aper: &bottleneck
       training: &small

@@ -6,6 +6,7 @@ import torch
 from adapterbook.errors import InputError
 from adapterbook.runs import Lab
 from adapterbook.runs.studies.bench import Trained
+from adapterbook.runs.studies.heads import heads, regress
 from adapterbook.runs.studies.path import path
 from adapterbook.runs.studies.reuse import reuse
 from adapterbook.runs.training import adapting, checkpoints, saved, score, train
@@ -150,9 +151,36 @@ def test_the_path_joins_the_ends_of_two_tasks(name, tmp_path):
         assert all(0.5 < residual < 1 for residual in found["residual"])
 
 
+@pytest.mark.parametrize("name", ["sd_lora", "lora"])
+def test_solved_heads_read_each_task_with_the_model_of_its_time(name, tmp_path):
+    spec = sequence(name, snapshots=1, steps=12, lr=0.1)
+    train(spec, tmp_path)
+    found = heads([Trained(spec, tmp_path)], ridges=[0.1, 1e6], hidden=40)
+    by_means = train(spec.but(training=spec.training.but(head="means")), tmp_path / "means")
+    assert found["latest"]["means"] == pytest.approx(by_means.metrics["validation"])
+    assert found["latest"] != found["first"] != found["both"]
+    assert found["both"]["wide"][0] > found["both"]["wide"][1]
+
+
+@pytest.mark.parametrize("rows", [3, 9])
+def test_ridge_regression_needs_only_sums_over_the_rows(rows):
+    stream = torch.Generator().manual_seed(rows)
+    features, targets = (torch.randn(rows, n, generator=stream).double() for n in (5, 2))
+    gram, sums = features.T @ features, features.T @ targets
+    slow = [torch.linalg.solve(gram + r * gram.trace() / rows * torch.eye(5), sums) for r in (1, 4)]
+    torch.testing.assert_close(regress(features, targets, [1, 4]), torch.stack(slow))
+
+
+def test_a_gated_run_climbs_in_every_task(tmp_path):
+    curves = train(sequence("sd_lora", gated=True), tmp_path).curves
+    assert curves["adapterbook/p"][:4] == curves["adapterbook/p"][4:]
+    assert curves["adapterbook/p"][0] < curves["adapterbook/p"][3] == 1
+
+
 @pytest.mark.parametrize(
     ("spec", "message"),
     [
+        (make("vit", gated=True), "Use the method coto"),
         (make("roberta", "l2p"), "classifies images"),
         (make("vit", "ease", head="means"), "its own head"),
         (make("vit", "o_lora", {"penalti": 1}), "penalty"),

@@ -47,6 +47,21 @@ def test_the_ends_of_a_merge_are_the_runs(runner):
     assert got["against"] < got["a"]
 
 
+def test_a_soup_of_loras_is_their_ensemble(runner):
+    pair = [make("dinov2", "lora", OPTIONS, steps=6, seed=seed) for seed in (0, 1)]
+    got = found(runner, "soup", *pair)["score"]
+    assert got == found(runner, "merging", *pair, merges={"e": {}})["e"]
+    assert got not in scores(runner, *pair)
+    with pytest.raises(InputError, match="adapters merge"):
+        found(runner, "soup", *[make("dinov2", "pfd")] * 2)
+
+
+@pytest.mark.parametrize("name", ["dora", "pissa", "lift", "adamss"])
+def test_a_soup_of_one_run_twice_is_that_run(name, runner):
+    spec = make("dinov2", name, {"r": 2})
+    assert [found(runner, "soup", spec, spec)["score"]] == scores(runner, spec)
+
+
 def test_pruning_agrees_with_the_probe_that_switches_blocks_off(runner):
     (probed,) = runner.run([FIRST.but(probes=["pruning"])])
     got = found(runner, "pruning", FIRST, keep=["all", "every_other"], sparsity=[0])

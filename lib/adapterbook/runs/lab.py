@@ -124,7 +124,12 @@ class Lab:
 
     @overload
     def tune(
-        self, specs: Spec, rates: Sequence[float] | None = None, *, first_tasks: int | None = None
+        self,
+        specs: Spec,
+        rates: Sequence[float] | None = None,
+        *,
+        first_tasks: int | None = None,
+        by: str | None = None,
     ) -> Tuning: ...
     @overload
     def tune(
@@ -133,6 +138,7 @@ class Lab:
         rates: Sequence[float] | None = None,
         *,
         first_tasks: int | None = None,
+        by: str | None = None,
     ) -> dict[str, Tuning]: ...
     def tune(
         self,
@@ -140,6 +146,7 @@ class Lab:
         rates: Sequence[float] | None = None,
         *,
         first_tasks: int | None = None,
+        by: str | None = None,
     ) -> Tuning | dict[str, Tuning]:
         """Choose learning rates on validation data, with equal trials for each method.
 
@@ -148,10 +155,11 @@ class Lab:
             rates: The grid. By default, each label's ``rates`` in the settings, or the scale's.
             first_tasks: In a sequence, stop each trial after this many tasks. The tuned spec
                 still has them all.
+            by: What chooses the rate, in place of the settings' ``tune_by``.
         """
         if isinstance(specs, Spec):
             name = specs.method.name
-            return self.tune({name: specs}, rates, first_tasks=first_tasks)[name]
+            return self.tune({name: specs}, rates, first_tasks=first_tasks, by=by)[name]
         settings = self.settings
         grids = {
             label: [float(rate) for rate in rates]
@@ -159,10 +167,8 @@ class Lab:
             else settings.methods.get(label, Arm()).rates or settings.rates
             for label in specs
         }
-        run = partial(self._run, stage="tuning")
-        return tune(
-            run, specs, grids, settings.widen, first_tasks, settings.always_widen, settings.tune_by
-        )
+        run, by = partial(self._run, stage="tuning"), by or settings.tune_by
+        return tune(run, specs, grids, settings.widen, first_tasks, settings.always_widen, by)
 
     def final(
         self, specs: Mapping[str, Spec | Tuning], seeds: int | None = None

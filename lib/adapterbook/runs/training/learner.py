@@ -268,7 +268,8 @@ class Learner:
         texts = self.encoder.tokenizer.batch_decode(new, skip_special_tokens=True)
         return [text.strip() for text in texts]
 
-    def _head_inputs(self, examples: Examples) -> tuple[Tensor, Tensor]:
+    def head_inputs(self, examples: Examples) -> tuple[Tensor, Tensor]:
+        """Return what the head's output layer reads of each example, and their labels."""
         labels = torch.tensor([row["label"] for row in examples.rows])
         return self._read_by(self.head.output, self.net, examples), labels
 
@@ -276,7 +277,7 @@ class Learner:
         """Prepare to train a task, given its training examples."""
         if self.spec.training.head == "fixed":
             if not resumed:
-                self.head.fix(*self._head_inputs(examples))
+                self.head.fix(*self.head_inputs(examples))
             for weight in self.head.weights():
                 weight.requires_grad_(False)
 
@@ -289,7 +290,7 @@ class Learner:
                 self.own.end_task(self.inputs(examples))
         if self.by_means:
             earlier = self.problem.classes[: self.task].count(self.problem.classes[self.task])
-            self.head.set_means(*self._head_inputs(examples), earlier)
+            self.head.set_means(*self.head_inputs(examples), earlier)
 
     def next_task(self) -> None:
         """Open the next task."""
