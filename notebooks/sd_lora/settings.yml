@@ -73,7 +73,7 @@ cpu:
   methods:
     frozen: {rates: [1e-3, 3e-3, 1e-2], training: {head_lr: null}}
     full: {rates: [3e-6, 1e-5, 3e-5]}
-    SD-LoRA with SGD: {rates: [1e-4, 3e-4, 1e-3], training: {head_lr: null, alpha_lr: null}}
+    SD-LoRA with SGD: {rates: [1e-3, 3.33e-3, 1e-2], training: {head_lr: null, alpha_lr: null}}
     aper: &higher {rates: [1e-3, 3e-3, 1e-2]}
     ease: *higher
     ranpac: {<<: *higher, options: {hidden: 4000}}
@@ -84,14 +84,15 @@ cpu:
     # since a task has too few steps to undo a large random start.
     l2p: {<<: *higher, options: {pool: 20, length: 2, chosen: 2, spread: 0.02, key_spread: 0.02}}
     dual_prompt:
-      <<: *higher
+      # These three were still improving in validation at the top of the grid above.
+      rates: &highest [1e-2, 3.33e-2, 0.1]
       options: &dual {shared_length: 2, expert_length: 4, spread: 0.02, key_spread: 0.02}
     # Adam would undo the projection of a gradient.
-    pgp: {<<: *higher, options: {<<: *dual, project_step: true}}
+    pgp: {rates: *highest, options: {<<: *dual, project_step: true}}
     coda_prompt: &coda {<<: *higher, options: {length: 4}}
     CODA, not end to end: *coda
     hide_prompt:
-      <<: *higher
+      rates: *highest
       options: {length: 4, spread: 0.02, centroids: 1, samples: 30, align_epochs: 10}
   extra:
     # Two tasks cannot tell rates apart that end ten points apart in validation.
