@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 
 #: One value for each seed, by label.
 Values = Mapping[str, Sequence[float] | np.ndarray]
+#: Other words for :func:`glue_gap`: for a level, such as a loss, and for an amount.
+ABOVE = ("above", "below", "not clearly above or below")
+MORE = ("more than", "less than", "not clearly more or less than")
 
 
 def first(runs: Mapping[str, Sequence[Record]], count: int) -> dict[str, list[Record]]:
