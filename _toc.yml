@@ -26,6 +26,7 @@ parts:
   - caption: SD-LoRA
     chapters:
       - file: notebooks/sd_lora/method
+      - file: notebooks/sd_lora/why
   - caption: Guides
     chapters:
       - file: book/reading

@@ -49,6 +49,8 @@ def test_differences_are_paired_by_seed_and_match_scipy():
     assert found.values == pytest.approx([4, 2.2, 1.2])
     assert found.interval == pytest.approx(tuple(expected))
     assert str(found) == "+2.5 (95% interval -1.1 to +6.0, 3 seeds)"
+    assert str(report.Estimate([1.39, 1.40, 1.41])).startswith("+1.40 (95% interval +1.38 to +1.42")
+    assert str(report.Estimate([1.4, 1.4])).startswith("+1.4 (95% interval +1.4 to +1.4,")
     with pytest.raises(InputError, match="seeds are"):
         report.paired(better[:2], LORA)
 

@@ -16,8 +16,10 @@ LEVEL, POWER = 0.95, 0.8
 
 
 def signed(value: float, interval: Sequence[float] | None) -> str:
-    """Print a value with its sign, and with enough decimals for the size of its interval."""
+    """Print a value with its sign, and with enough decimals to tell its interval's ends apart."""
     size = max(map(abs, interval or (value,))) or 1
+    if interval and not math.isclose(*interval, rel_tol=1e-6):
+        size = min(size, 10 * (interval[1] - interval[0]))
     return f"{value:+.{min(max(1, 1 - math.floor(math.log10(size))), 8)}f}"
 
 
