@@ -1,7 +1,11 @@
 """Every `paper` recipe trains, on a tiny model of its class and files in its data's layout."""
 
+import numpy as np
 import pytest
+import torch
 from datasets import Dataset
+from PIL import Image
+from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
 from adapterbook.data.sources import SOURCES
 from adapterbook.data.suites import SUITES
@@ -23,6 +27,8 @@ RECIPES = [
     for chapter in STAND_INS
     for label in load_settings(settings_file(CHECKOUT, chapter), "paper").methods
 ]
+_IN_TURN = load_settings(settings_file(CHECKOUT, "sd_lora"), "paper")
+SEQUENCES = sorted(set(_IN_TURN.methods).union(*_IN_TURN.extra["families"].values()))
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +60,37 @@ def test_a_recipe_trains(chapter, label, word_problems, tmp_path, monkeypatch):
     if spec.data.name in SUITES:
         assert len(outcome.probes["sets"]) == len(SUITES[spec.data.name].tests)
         assert outcome.metrics["answer_loss"] > 0
+
+
+@pytest.fixture(scope="module")
+def class_folders(tmp_path_factory):
+    """ImageNet-R's layout, and a ViT that is just deep and wide enough for the paper's prompts."""
+    root, random = tmp_path_factory.mktemp("data"), np.random.default_rng(0)
+    for split, count in (("train", 12), ("test", 1)):
+        for name in "abcd":
+            (folder := root / "imagenet_r" / split / name).mkdir(parents=True)
+            for at, pixels in enumerate(random.integers(256, size=(count, 16, 16, 3), dtype="u1")):
+                Image.fromarray(pixels).save(folder / f"{at}.png")
+    torch.manual_seed(0)
+    shape = {"hidden_size": 128, "num_hidden_layers": 5, "num_attention_heads": 2}
+    config = ViTConfig(**shape, intermediate_size=16, image_size=16, patch_size=8)
+    ViTModel(config).save_pretrained(root / "vit")
+    ViTImageProcessor(size={"height": 16, "width": 16}).save_pretrained(root / "vit")
+    return root
+
+
+@pytest.mark.parametrize("label", SEQUENCES)
+def test_a_recipe_learns_classes_in_turn(label, class_folders, tmp_path, monkeypatch):
+    monkeypatch.setenv("ADAPTERBOOK_ROOT", str(CHECKOUT))
+    monkeypatch.setenv("ADAPTERBOOK_DATA", str(class_folders))
+    model = str(class_folders / "vit")
+    lab = Lab("sd_lora", scale="paper", model=model, steps=2, device="cpu", results_dir=tmp_path)
+    spec = lab.spec(label, data={"tasks": 2}, training={"batch_size": 4}, split="test")
+    if label == "ranpac":  # a ridge over the paper's 10,000 features takes half a minute
+        spec = spec.with_options(hidden=100)
+    outcome = train(spec, tmp_path)
+    assert outcome.status == "finished"
+    assert [len(row) for row in outcome.curves["scores"]] == [1, 2]
 
 
 def test_lift_and_adamss_share_their_baselines_runs(tmp_path, monkeypatch):
