@@ -19,7 +19,6 @@ common:
     Norm of the product: {name: sd_lora, options: {normalise: product}}
     As in the paper: {name: sd_lora, options: {normalise: product, normalise_current: true}}
     SD-LoRA with SGD: {name: sd_lora, training: {optimizer: sgd}}
-    One LoRA with SGD: {name: lora, options: *lora, training: {optimizer: sgd}}
     Old terms frozen: {name: o_lora, options: {penalty: 0}}
     Old terms frozen, with SGD: {name: o_lora, options: {penalty: 0}, training: {optimizer: sgd}}
     First direction only: {name: one_direction}
@@ -78,7 +77,6 @@ cpu:
     # As in the authors' code, SGD has one rate for everything.
     SD-LoRA with SGD: &one_rate
       {rates: [1e-3, 3.33e-3, 1e-2], training: {head_lr: null, alpha_lr: null}}
-    One LoRA with SGD: *one_rate
     Old terms frozen, with SGD: *one_rate
     aper: &higher {rates: [1e-3, 3e-3, 1e-2]}
     ease: *higher
@@ -125,7 +123,6 @@ paper:
     Norm of the product: *sgd
     As in the paper: *sgd
     SD-LoRA with SGD: *sgd
-    One LoRA with SGD: *sgd
     Old terms frozen: *sgd
     Old terms frozen, with SGD: *sgd
     First direction only: *sgd

@@ -1,5 +1,7 @@
 """Class-incremental runs: the baselines on the training path, and what is measured of them."""
 
+import math
+
 import pytest
 import torch
 
@@ -103,6 +105,19 @@ def test_magnitudes_take_their_own_rate(name, tmp_path):
     train(sequence(name, steps=2, lr=1e-4, alpha_lr=0.5), tmp_path)
     (alpha,) = (tensor for key, tensor in weights(tmp_path).items() if key.endswith("alpha"))
     assert 0.1 < (alpha - 1).abs().max() < 1
+
+
+@pytest.mark.parametrize("name", ["frozen", "lora", "sd_lora", "inf_lora"])
+def test_rows_that_start_at_zero_give_each_task_the_loss_of_chance(name, tmp_path):
+    losses = train(sequence(name, steps=3, lr=0.05, zero_rows=True), tmp_path).curves["loss"]
+    assert losses[::3] == pytest.approx([math.log(3)] * 2, abs=1e-4)
+    assert losses[2] < losses[0]
+
+
+@pytest.mark.parametrize(("name", "head"), [("ease", "trained"), ("lora", "means")])
+def test_rows_at_zero_need_a_trained_linear_head(name, head, tmp_path):
+    with pytest.raises(InputError, match="zero_rows needs"):
+        train(sequence(name, head=head, zero_rows=True), tmp_path)
 
 
 def test_gates_move_off_an_even_split_only_by_training(tmp_path):

@@ -151,6 +151,8 @@ class Training(Frozen):
     #: With ``prompts``, CLIP's text tower reads ``prompt``, with each class's name for the braces.
     head: Literal["trained", "means", "fixed", "prompts"] = "trained"
     prompt: str = "a photo of a {}."
+    #: Start new classes' rows of a trained head at zero. A short task cannot undo a random start.
+    zero_rows: bool = False
     #: Train on random crops of the images, mirrored half of the time.
     augment: bool = False
     #: Mix this share of each earlier task's training rows into a task's own. Generation only.

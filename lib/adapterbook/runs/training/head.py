@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 import adapterbook as ab
+from adapterbook.errors import InputError
 from adapterbook.methods.bridge import head_modules
 from adapterbook.methods.heads import GrowingHead, GrowingLinear
 from adapterbook.methods.targets import find_heads
@@ -86,6 +87,15 @@ class Head:
         if self._growing:
             self._growing.release()
             self._growing = None
+
+    @torch.no_grad()
+    def clear(self) -> None:
+        """Set the open classes' rows to zero."""
+        if not _linears(self.modules):
+            raise InputError(
+                "zero_rows needs a linear head, and this method has none. Leave it out."
+            )
+        getattr(self.output, "open_weight", self.output.weight).zero_()
 
     @torch.no_grad()
     def set_means(self, features: Tensor, labels: Tensor, earlier: int) -> None:

@@ -84,6 +84,8 @@ class Baseline(Learner):
             raise InputError(f"{self.spec.method.name} needs new classes in every task.")
         process.reseed(self.spec.seed, "task", self.task + 1)
         self.model.next_task(new)
+        if self.spec.training.zero_rows:
+            self.head.clear()
         self._follow()
 
     def _follow(self) -> None:

@@ -65,6 +65,8 @@ def _check(spec: Spec, problem: Problem) -> None:
         len(problem.classes) > 1 or spec.method.name == "class_means"
     ):
         raise InputError(f"head={head!r} suits neither sequences nor class_means. Use 'means'.")
+    if spec.training.zero_rows and (head != "trained" or not problem.labels):
+        raise InputError("zero_rows needs classes, and head='trained'. Leave it out.")
     if spec.training.augment and kind != "image_classification":
         raise InputError(f"augment crops images, and this task is {kind}. Leave it out.")
     if spec.training.replay and kind != "generation":
@@ -110,6 +112,8 @@ class Learner:
         process.reseed(spec.seed, "adapter")
         self._adapt(base)
         self.own = method_of(self.model)
+        if spec.training.zero_rows:
+            self.head.clear()
 
     def _adapt(self, base: models.Base) -> None:
         spec = self.spec
@@ -299,6 +303,8 @@ class Learner:
         process.reseed(self.spec.seed, "task", self.task)
         new = classes[self.task] - classes[self.task - 1] if classes else 0
         self.head.next_task(new, continual=self.method.continual)
+        if new and self.spec.training.zero_rows:
+            self.head.clear()
 
     def trainable(self) -> list[nn.Parameter]:
         """Return the weights that the current task trains."""
