@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import nbformat
 import papermill
 import pytest
 
@@ -14,6 +15,8 @@ from toy_book import CHECKOUT
 
 NOTEBOOKS = stored.find(CHECKOUT)
 NO_WORKERS = Session(workers=0).model_dump_json()  # each would import torch once more
+# Start as a worker does, or the Trainer's collection before each task walks every imported object.
+START = "from adapterbook.runs.__main__ import _load_libraries; _load_libraries()"
 
 
 def nbval(root, path, folder, runs):
@@ -22,7 +25,10 @@ def nbval(root, path, folder, runs):
     assert "scale" in names, f"{path} needs a cell tagged 'parameters' that sets scale"
     wanted = {"scale": "smoke", "results_dir": str(runs)}
     parameters = {name: value for name, value in wanted.items() if name in names}
-    papermill.execute_notebook(root / path, folder / path.name, parameters, prepare_only=True)
+    copy = papermill.execute_notebook(root / path, None, parameters, prepare_only=True)
+    if "results_dir" in names:
+        copy.cells.insert(0, nbformat.v4.new_code_cell(START))
+    nbformat.write(copy, folder / path.name)
     flags = ["--nbval-lax", "--nbval-current-env", "-q", "-x", "-p", "no:cacheprovider"]
     return subprocess.run(
         [sys.executable, "-m", "pytest", *flags, path.name],
