@@ -26,6 +26,9 @@ parts:
   - caption: SD-LoRA
     chapters:
       - file: notebooks/sd_lora/method
+      - file: notebooks/sd_lora/comparison
+      - file: notebooks/sd_lora/ablations
+      - file: notebooks/sd_lora/efficient
       - file: notebooks/sd_lora/why
   - caption: Guides
     chapters:
