@@ -80,10 +80,11 @@ def table(runs: Runs, vary: Collection[str] = ()) -> pd.DataFrame:
     shown = summary(runs, vary)
     shown = shown.rename(columns={shown.columns[0]: "Acc"}).drop(columns="floor")
     over_time = sections.means({"AAA": each(runs, aaa), "FM": each(runs, fm)})
-    for place, name in enumerate(over_time, start=2):
-        shown.insert(place, name, over_time[name].replace("diverged", "-"))
     passes = each(runs, lambda record: _passes(record.outcome.probes))
-    return shown.join(sections.means({"passes": passes}, ".0f").replace("diverged", "-"))
+    more = over_time.join(sections.means({"passes": passes}, ".0f"))
+    shown = shown.join(more.replace("diverged", "-"))
+    first = ["Acc", "AAA", "FM", "stored kB", "passes"]  # a narrow page scrolls to the rest
+    return shown[[*first, *shown.columns.drop(first)]]
 
 
 def _passes(probes: Any) -> float:
