@@ -51,7 +51,8 @@ cpu:
     lora_pro: {rates: [1e-4, 3e-4, 1e-3]}
     adalora: &higher {rates: [3e-3, 1e-2, 3e-2]}
     LoRA, rank 1: *higher
-    loretta: *higher
+    # Its random start is twice as large at half the width, which this alpha undoes.
+    loretta: {<<: *higher, options: {lora_alpha: 8}}
     # The model is half as wide as RoBERTa-Base. With half the basis, sizes keep the paper's ratios.
     AdaMSS-base: &half {options: {basis_rank: 50}, rates: [1e-2, 3e-2, 0.1]}
     adamss: *half

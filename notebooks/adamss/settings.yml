@@ -66,7 +66,8 @@ cpu:
     lora_pro: {rates: [3e-5, 1e-4, 3e-4]}
     LoRA, rank 1: &higher {rates: [1e-3, 3e-3, 1e-2]}
     PiSSA, rank 1: *higher
-    loretta: *higher
+    # Its random start is a tenth the size of ViT-Base's weights. This alpha keeps that ratio here.
+    loretta: {<<: *higher, options: {lora_alpha: 2}}
     wegeft: *higher
     # The model is half as wide as ViT-Base. With half the basis, sizes keep the paper's ratios.
     AdaMSS-base, rank 1: &half {options: {basis_rank: 50}, rates: [3e-3, 1e-2, 3e-2]}
