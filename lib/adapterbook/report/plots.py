@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from adapterbook.errors import unknown
-from adapterbook.report.style import colour, title, use_style
+from adapterbook.report import sections
+from adapterbook.report.style import title, use_style
 from adapterbook.report.tables import Runs, check_protocol, grouped, table
 from adapterbook.runs import Record
 
@@ -32,8 +33,7 @@ def _looks(groups: dict[str, list[Record]]) -> dict[str, dict[str, Any]]:
     """Give each label its method's colour, and variants of one method different dashes."""
     used: Counter[str] = Counter()
     looks = {}
-    for label, group in groups.items():
-        shade = colour(label, group[0].spec.method.name)
+    for label, shade in sections.shades(groups).items():
         looks[label] = {"color": shade, "linestyle": _DASHES[used[shade] % len(_DASHES)]}
         used[shade] += 1
     return looks
@@ -51,24 +51,13 @@ def _legend(ax: Axes) -> None:
 def plot_seeds(runs: Runs, *, vary: Collection[str] = (), ax: Axes | None = None) -> Axes:
     """Draw a dot for each seed's score, a bar at each mean, and the floor as a dashed line."""
     groups = grouped(runs)
-    frame, looks = table(groups, vary), _looks(groups)
-    ax = _axes(ax, figsize=(6.8, 1.1 + 0.38 * len(groups)))
-    names = []
-    for row, label in enumerate(groups):
-        scores, shade = frame.loc[frame["label"] == label, "score"], looks[label]["color"]
-        spread = np.linspace(-0.2, 0.2, len(scores) + 2)[1:-1]  # so that ties stay apart
-        ax.plot(scores, row + spread, "o", color=shade, alpha=0.8, markersize=5)
-        ax.plot([scores.mean(skipna=False)] * 2, [row - 0.32, row + 0.32], color=shade, lw=2)
-        diverged = scores.isna().sum()
-        names.append(title(label) + (f" ({diverged} diverged)" if diverged else ""))
+    frame, ax = table(groups, vary), _axes(ax, figsize=(6.8, 1.1 + 0.38 * len(groups)))
+    xlabel = f"{_score_name(groups)} (a dot for each seed, a bar at the mean)"
+    sections.draw_dots(ax, sections.values(groups), sections.shades(groups), xlabel)
     for index, floor in enumerate(frame["floor"].dropna().unique()):
         name = "_" if index else "Best constant answer"
         ax.axvline(floor, color="#555555", linestyle="--", linewidth=1, label=name)
         ax.legend(loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0)
-    ax.set_yticks(range(len(groups)), names)
-    ax.set_ylim(len(groups) - 0.5, -0.5)
-    ax.set_xlabel(f"{_score_name(groups)} (a dot for each seed, a bar at the mean)")
-    ax.grid(visible=False, axis="y")
     return ax
 
 
@@ -114,7 +103,7 @@ def plot_curves(
         diverged = sum(record.outcome.status == "diverged" for record in groups[label])
         if not lines.size and not diverged:
             continue
-        name = title(label) + (f" ({diverged} diverged)" if diverged else "")
+        name = sections.named(label, diverged)
         ax.plot(places, lines.T, alpha=0.25, linewidth=0.8, **look)
         marker = "o" if len(places) <= 20 else None
         ax.plot(places, lines.mean(axis=0), label=name, marker=marker, markersize=4, **look)

@@ -91,13 +91,19 @@ def shades(runs: Mapping[str, Sequence[Record]]) -> dict[str, str]:
     return {label: colour(label, records[0].spec.method.name) for label, records in runs.items()}
 
 
+def named(label: str, diverged: int) -> str:
+    """Return a label's title, with the count of its runs that diverged, if any did."""
+    return title(label) + (f" ({diverged} diverged)" if diverged else "")
+
+
 def draw_dots(ax: Axes, rows: Values, colours: Mapping[str, str], xlabel: str) -> None:
     """Draw a row for each label, with a dot for each value and a bar at their mean."""
     for row, (label, each) in enumerate(rows.items()):
         spread = np.linspace(-0.3, 0.3, len(each) + 2)[1:-1]  # so that ties stay apart
         ax.plot(each, row + spread, "o", color=colours[label], alpha=0.7, markersize=4)
         ax.plot([np.mean(each)] * 2, [row - 0.36, row + 0.36], color=colours[label], linewidth=2)
-    ax.set_yticks(range(len(rows)), [title(label) for label in rows])
+    names = [named(label, np.isnan(each).sum()) for label, each in rows.items()]
+    ax.set_yticks(range(len(rows)), names)
     ax.set(xlabel=xlabel, ylim=(len(rows) - 0.5, -0.5))
     ax.grid(visible=False, axis="y")
 
