@@ -2,7 +2,7 @@
 format: 1
 
 common:
-  data: {name: glue/qnli}
+  data: {name: glue/sst2}
   # Every method takes its rate from a grid, so `lr` is only a placeholder.
   training: {lr: 1e-3, betas: [0.9, 0.999], warmup: 0.06}
   always_widen: true
@@ -22,7 +22,9 @@ common:
     AdaMSS-base: {name: adamss, options: {allocation: null}}
     adamss: {}
   extra:
-    tasks: [glue/qnli, glue/sst2, glue/mrpc, glue/cola, glue/rte, glue/stsb]
+    # SST-2 is first. On QNLI the small encoder's head alone is level with LoRA in validation, so
+    # rates chosen there would be chosen by noise.
+    tasks: [glue/sst2, glue/qnli, glue/mrpc, glue/cola, glue/rte, glue/stsb]
     # Whether each task has its own rates, or all take those of the first.
     tune_each: false
     # Steps for the tasks that do not take the scale's.
