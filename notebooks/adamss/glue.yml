@@ -45,7 +45,8 @@ cpu:
   # CoTo's section on six tasks says why it is this encoder.
   model: cross-encoder/ms-marco-MiniLM-L6-v2
   data: {max_length: 64, max_eval: 300}
-  training: {steps: 120, batch_size: 8, head_lr: 3e-3}
+  # Without clipping, plain LoRA stays at the floor of SST-2 in validation at two rates of three.
+  training: {steps: 120, batch_size: 8, head_lr: 3e-3, clip: 1.0}
   seeds: 4
   rates: [1e-3, 3e-3, 1e-2]
   methods:
