@@ -23,6 +23,9 @@ parts:
   - caption: AdaMSS
     chapters:
       - file: notebooks/adamss/method
+      - file: notebooks/adamss/images
+      - file: notebooks/adamss/ablations
+      - file: notebooks/adamss/cost
   - caption: SD-LoRA
     chapters:
       - file: notebooks/sd_lora/method
