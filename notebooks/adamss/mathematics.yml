@@ -16,10 +16,10 @@ common:
     lora: {options: &all {target_modules: [attention, mlp]}}
     pissa: {options: *all}
     lora_pro: {options: *all}
-    loretta: {options: *all}
+    loretta: {}
     adamss: {options: {<<: *all, r: 3}}
   extra:
-    # Each adapter also runs on these alone.
+    # The second set of targets.
     few: [query, value]
 
 smoke:
@@ -49,7 +49,8 @@ cpu:
     full: {rates: [1e-4, 3e-4, 1e-3]}
     lora: &doubled {options: {r: 16, lora_alpha: 32}}
     pissa: {options: {r: 16, lora_alpha: 16}}
-    lora_pro: *doubled
+    # It moves the weight as full fine-tuning would, and so takes the same rates.
+    lora_pro: {<<: *doubled, rates: [1e-4, 3e-4, 1e-3]}
     loretta: {rates: [3e-3, 1e-2, 3e-2]}
     adamss: {options: {basis_rank: 50}, rates: [1e-2, 3e-2, 0.1]}
 
