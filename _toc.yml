@@ -24,6 +24,7 @@ parts:
     chapters:
       - file: notebooks/adamss/method
       - file: notebooks/adamss/images
+      - file: notebooks/adamss/glue
       - file: notebooks/adamss/ablations
       - file: notebooks/adamss/cost
   - caption: SD-LoRA
