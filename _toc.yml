@@ -25,6 +25,7 @@ parts:
       - file: notebooks/adamss/method
       - file: notebooks/adamss/images
       - file: notebooks/adamss/glue
+      - file: notebooks/adamss/mathematics
       - file: notebooks/adamss/ablations
       - file: notebooks/adamss/cost
   - caption: SD-LoRA
