@@ -19,7 +19,7 @@ def test_class_incremental_metrics_by_hand():
 def test_language_metrics_by_hand():
     scores = [[80], [70, 90], [60, 85, 50]]
     assert continual.ap(scores) == 65
-    assert continual.f_ra(scores) == 12.5
+    assert continual.fm(scores) == 12.5
     assert continual.bwt(scores) == -12.5
     assert continual.fwt(scores, [80, 88, 52]) == 0
     assert continual.fwt(scores, [77, 87, 47]) == 3
@@ -34,7 +34,7 @@ def test_forgetting_counts_from_the_peak_and_is_not_clipped():
 @given(st.lists(st.integers(0, 100), min_size=10, max_size=10))
 def test_the_forgetting_rate_bounds_backward_transfer(flat):
     scores = [flat[:1], flat[1:3], flat[3:6], flat[6:]]
-    assert continual.f_ra(scores) >= -continual.bwt(scores)
+    assert continual.fm(scores) >= -continual.bwt(scores)
 
 
 @pytest.mark.parametrize("scores", [[], [[1]], [[1, 2], [3, 4]]])

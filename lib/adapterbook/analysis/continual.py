@@ -54,13 +54,8 @@ def forgetting(scores: Scores) -> list[float]:
 
 
 def fm(scores: Scores) -> float:
-    """FM, the forgetting measure: the mean of :func:`forgetting`. Lower is better."""
+    """FM, which language benchmarks call F.Ra: the mean of :func:`forgetting`. Lower is better."""
     return fmean(forgetting(scores))
-
-
-def f_ra(scores: Scores) -> float:
-    """F.Ra, the forgetting rate: the name that language benchmarks give to :func:`fm`."""
-    return fm(scores)
 
 
 def bwt(scores: Scores) -> float:

@@ -4,7 +4,7 @@ import io
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,16 +34,6 @@ class Examples:
         return np.array(
             [len(row.get("input_ids", ())) + len(row.get("answer", ())) for row in self.rows]
         )
-
-
-class Encoder(Protocol):
-    """Prepares one kind of input."""
-
-    def encode(self, rows: Dataset) -> Examples:
-        """Encode the rows' inputs. Labels are added by the caller."""
-
-    def collate(self, rows: Sequence[Row]) -> Batch:
-        """Build the model's inputs."""
 
 
 def pad(rows: Sequence[Sequence[int]], value: int, *, left: bool = False) -> Tensor:
