@@ -34,8 +34,12 @@ def marks(runs: Runs) -> dict[str, dict[str, float]]:
 
 
 def table(runs: Runs) -> pd.DataFrame:
-    """Tabulate accuracy beside the answer loss, the unparsed replies, the rate and the sizes."""
-    shown = summary(runs)
+    """Tabulate accuracy beside the answer loss, the unparsed replies, the rate and the sizes.
+
+    The last row is the floor, which the best constant answer to each set would score.
+    """
+    shown = summary(runs).drop(columns="each seed")
+    floor = next((text for text in shown.pop("floor") if text != "-"), "-")
     shown = shown.rename(columns={shown.columns[0]: "accuracy"})
     each = [sections.values(runs, "sets", name, "unparsed") for name in marks(runs)]
     unparsed = {
@@ -43,20 +47,21 @@ def table(runs: Runs) -> pd.DataFrame:
         for label in runs
     }
     losses = {label: [*map(answer_loss, records)] for label, records in runs.items()}
-    shown.insert(3, "answer loss", sections.means({"": losses}, ".3f")[""])
-    shown.insert(4, "unparsed %", sections.means({"": unparsed})[""])
-    return shown
+    shown.insert(1, "answer loss", sections.means({"": losses}, ".3f")[""])
+    shown.insert(2, "unparsed %", sections.means({"": unparsed})[""])
+    shown.loc["Floor", "accuracy"] = floor
+    return shown.fillna("-")
 
 
 def by_set(runs: Runs) -> pd.DataFrame:
     """Tabulate the mean accuracy on each test set, over its floor and its number of questions."""
-    columns: dict[str, sections.Values] = {}
     shared = marks(runs)
-    for name, own in shared.items():
-        for what, suffix in (("score", ""), ("first_letter", ", first letter")):
-            if what in own:
-                scores = sections.values(runs, "sets", name, what)
-                floor = {"Best constant answer": [own["floor"]]}
-                columns[NAMES.get(name, name) + suffix] = {**scores, **floor}
+    columns: dict[str, sections.Values] = {
+        NAMES.get(name, name): {
+            **sections.values(runs, "sets", name, "score"),
+            "Floor": [own["floor"]],
+        }
+        for name, own in shared.items()
+    }
     counts = {NAMES.get(name, name): {"Questions": [own["rows"]]} for name, own in shared.items()}
     return pd.concat([sections.means(columns), sections.means(counts, ".0f")]).fillna("-")
