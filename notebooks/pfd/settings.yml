@@ -4,7 +4,7 @@ format: 1
 
 common:
   data:
-    name: long_sequence/yelp+long_sequence/amazon+long_sequence/mnli+long_sequence/rte+long_sequence/agnews
+    name: long_sequence/agnews+long_sequence/mnli+long_sequence/yelp+long_sequence/amazon+long_sequence/rte
     final_only: true
   # Steps are for each task. Every method takes its rate from a grid, so `lr` is only a placeholder.
   training: {lr: 3e-4, betas: [0.9, 0.999], schedule: constant}
@@ -63,30 +63,30 @@ cpu:
   model: google-t5/t5-small
   # Every instruction of Long Sequence fits. A long input keeps its end, where its question is.
   data:
-    max_train: 96
+    max_train: 192
     max_eval: 50
     max_instruction_length: 48
     max_length: 64
     keep_end: 40
     max_answer_length: 6
-  training: {steps: 24, batch_size: 8}
+  # One epoch, chosen on a plain LoRA's validation scores. With half the examples, or with dropout
+  # and a constant rate, it stayed near the floor.
+  training: {steps: 48, batch_size: 4, schedule: linear, clip: 1.0, dropout: false}
   rates: [1e-3, 3e-3, 1e-2]
   methods:
     sd_lora: {rates: [3e-3, 1e-2, 3e-2], training: {alpha_lr: 3e-2}}
   extra:
     benchmarks:
-      # A whole matrix of scores takes 120 tests, so these have few questions and one epoch.
-      Long Sequence: {data: {max_eval: 16, max_validation: 64}, training: &short {steps: 12}}
-      SuperNI:
-        data: {max_eval: 12, max_validation: 32, max_answer_length: 20}
-        training: *short
+      # A whole matrix of scores takes 120 tests, so these have few questions.
+      Long Sequence: {data: {max_eval: 24, max_validation: 64}}
+      SuperNI: {data: {max_eval: 16, max_validation: 48, max_answer_length: 20}}
     unseen: {max_eval: 40, max_instruction_length: 128, max_length: 192, max_answer_length: 20}
     # The half of the encoder's layers that route.
     half: [0, 2, 4]
     decoder:
       model: HuggingFaceTB/SmolLM2-135M
       data: {name: long_sequence/sst2+long_sequence/agnews+long_sequence/qqp, max_eval: 40}
-      training: *short
+      training: {steps: 24}
 
 # The settings of SAPT's scripts for T5-Large, and of PFD's for LLaMA. They count epochs, and stop each
 # task at its best. Here every task has the steps of a typical one, and ends at its last.

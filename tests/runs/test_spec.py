@@ -62,6 +62,7 @@ def test_the_key_and_the_defaults_never_change():
             "warmup": 0.0,
             "clip": None,
             "checkpointing": False,
+            "dropout": True,
             "head": "trained",
             "prompt": "a photo of a {}.",
             "zero_rows": False,

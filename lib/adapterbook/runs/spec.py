@@ -146,6 +146,8 @@ class Training(Frozen):
     warmup: float = Field(default=0.0, ge=0, lt=1)
     clip: PositiveFloat | None = None
     checkpointing: bool = False
+    #: Whether the pretrained model keeps its own dropout, which slows a run of one epoch.
+    dropout: bool = True
     #: With ``means``, a task ends by setting its classes' head rows to their unit mean features.
     #: With ``fixed``, they are set so from the frozen model before training, and never change.
     #: With ``prompts``, CLIP's text tower reads ``prompt``, with each class's name for the braces.

@@ -106,6 +106,8 @@ class Learner:
         prompt = spec.training.prompt if prompted else None
         base = models.load_base(spec.model, self.kind, first, dtype, revision, prompt)
         self.revision, self.core = base.revision, base.model
+        if not spec.training.dropout:
+            models.remove_dropout(base.model)
         self.encoder = self._encoder(base)
         prepare_head(base, pass_through=fixed or spec.method.name == "class_means")
         self.core.to(self.device)

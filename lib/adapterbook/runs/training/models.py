@@ -106,6 +106,16 @@ def _with_head(config: Any, kind: Kind, labels: tuple[str, ...]) -> Any:
     return config
 
 
+def remove_dropout(model: torch.nn.Module) -> None:
+    """Zero every rate of dropout. Attention layers often keep theirs as a plain number."""
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0.0
+        for name, value in vars(module).items():
+            if "dropout" in name and isinstance(value, float):
+                setattr(module, name, 0.0)
+
+
 def name_classes(config: Any, labels: tuple[str, ...]) -> None:
     """Tell a model's configuration what its outputs are."""
     config.id2label = dict(enumerate(labels))
