@@ -1,17 +1,19 @@
 """What a run reports, for each method and kind of task."""
 
+import re
 import warnings
 
 import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from transformers import AutoModel
 
 from adapterbook.data import prepared
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs.registry import METHODS
-from adapterbook.runs.training import predict, score, step_seconds, train
+from adapterbook.runs.training import models, predict, score, step_seconds, tiny, train
 from adapterbook.runs.training.learner import Learner
 from training_specs import make, result, weights
 
@@ -210,3 +212,16 @@ def test_routing_finds_separable_tasks(model, tmp_path):
     routing = outcome.probes["routing"]
     np.testing.assert_allclose(next(iter(routing["weights"].values())), np.eye(2), atol=0.1)
     assert set(routing) == {"weights", "uniform", "true_task"}
+
+
+@pytest.mark.parametrize("name", ["t5", "llama", "gpt2", "bert"])
+def test_a_model_without_dropout_trains_as_it_predicts(name):
+    config = tiny.config(f"tiny/{name}")
+    config.update({key: 0.5 for key in config.to_dict() if re.search("dropout|pdrop", key)})
+    model = AutoModel.from_config(config)
+    ids = torch.arange(3, 11)[None]
+    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if name == "t5" else {})
+    expected = model.eval()(**inputs)[0]
+    assert not torch.allclose(model.train()(**inputs)[0], expected)
+    models.remove_dropout(model)
+    torch.testing.assert_close(model(**inputs)[0], expected)

@@ -1,6 +1,5 @@
 """What the chapters on sequences of language tasks share: their runs, metrics and tables."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from adapterbook.analysis import continual
+from adapterbook.data.sources import members
 from adapterbook.report import sections, sequences
 from adapterbook.report.intervals import Estimate, paired
 from adapterbook.report.tables import summary
@@ -19,17 +19,43 @@ ORDER = ("dataset", "fingerprint", "split_hash", "task_order", "metric")
 bwt = sequences.measure("scores", continual.bwt)
 
 
+def _for_test(spec: Spec, seed: int, **data: Any) -> Spec:
+    # A final run's validation score is not used, and on many tasks it would take long.
+    return spec.but(seed=seed, split="test", data=spec.data.but(max_validation=1, **data))
+
+
 def alternating(
     lab: Lab, specs: Mapping[str, Spec], orders: Sequence[str], seeds: int | None = None
 ) -> dict[str, list[Record]]:
-    """Do what :meth:`Lab.final` does, with each seed taking the next of some orders."""
+    """Do what :meth:`Lab.final` does, with each seed taking the next of some orders.
+
+    Only the first seed of each order can be scored after every task.
+    """
     count = min(seeds or lab.settings.seeds, lab.settings.seeds)
     records = lab.run(
-        spec.but(seed=seed, split="test", data=spec.data.but(name=orders[seed % len(orders)]))
+        _for_test(
+            spec,
+            seed,
+            name=orders[seed % len(orders)],
+            final_only=spec.data.final_only or seed >= len(orders),
+        )
         for spec in specs.values()
         for seed in range(count)
     )
     return {label: records[at * count : (at + 1) * count] for at, label in enumerate(specs)}
+
+
+def apart(lab: Lab, spec: Spec) -> dict[str, list[Record]]:
+    """Train on each task of a spec's sequence alone, and return the runs by the task's name."""
+    tasks = members(spec.data.name)
+    return lab.final({task: _for_test(spec, 0, name=task) for task in tasks}, seeds=3)
+
+
+def with_best_penalty(lab: Lab, spec: Spec) -> Spec:
+    """Choose O-LoRA's penalty, whose sum grows with the tasks, on the first five's validation."""
+    five = spec.but(data=spec.data.but(first_tasks=5, final_only=True))
+    trials = lab.run(five.with_options(penalty=each) for each in lab.extra["penalties"])
+    return spec.but(method=max(trials, key=lambda trial: np.nan_to_num(trial.score)).spec.method)
 
 
 def gap(
@@ -41,27 +67,26 @@ def gap(
 
 
 def table(runs: Runs, alone: Mapping[str, Sequence[Record]] | None = None) -> pd.DataFrame:
-    """Tabulate AP beside the rate and the sizes.
+    """Tabulate AP beside the rate and the sizes, above the floor.
 
-    Given each task's runs ``alone``, by its name, add F.Ra, FWT and BWT.
+    Runs that were scored after every task add F.Ra and BWT, and FWT too if ``alone`` has each
+    task's own runs, by its name.
     """
-    shown = summary(runs, ORDER)
-    shown = shown.rename(columns={shown.columns[0]: "AP"})
-    if alone is None:
-        return shown
 
     def fwt(record: Record) -> float:
-        if record.outcome.status == "diverged" or record.spec.data.final_only:
-            return math.nan
         order: Sequence[str] = record.outcome.data["task_order"]  # type: ignore[assignment]
-        single = [float(np.mean([run.score for run in alone[name]])) for name in order]
+        single = [float(np.mean([run.score for run in (alone or {})[name]])) for name in order]
         return sequences.measure("scores", lambda scores: continual.fwt(scores, single))(record)
 
-    measures = {"F.Ra": sequences.fm, "FWT": fwt, "BWT": bwt}
-    more = sections.means({name: sequences.each(runs, each) for name, each in measures.items()})
-    for place, name in enumerate(more, start=2):
-        shown.insert(place, name, more[name].replace("diverged", "-"))
-    return shown
+    whole = {k: [r for r in each if not r.spec.data.final_only] for k, each in runs.items()}
+    whole = {label: each for label, each in whole.items() if each}
+    measures = {"F.Ra": sequences.fm, "BWT": bwt} | ({"FWT": fwt} if alone else {})
+    columns = {"AP": sections.values(runs)} | {
+        name: sequences.each(whole, each) for name, each in measures.items() if whole
+    }
+    shown = sections.means(columns).join(summary(runs, ORDER)[["rate", "trainable", "stored kB"]])
+    shown.loc["Floor", "AP"] = f"{np.mean([each[0].floor for each in runs.values()]):.1f}"
+    return shown.fillna("-")
 
 
 def on_benchmark(lab: Lab, name: str, *labels: str) -> dict[str, Spec]:
