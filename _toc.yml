@@ -20,6 +20,10 @@ parts:
   - caption: LIFT
     chapters:
       - file: notebooks/lift/method
+      - file: notebooks/lift/arithmetic
+      - file: notebooks/lift/selection
+      - file: notebooks/lift/memory
+      - file: notebooks/lift/update
   - caption: AdaMSS
     chapters:
       - file: notebooks/adamss/method
