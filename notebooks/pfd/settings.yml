@@ -25,12 +25,13 @@ common:
     benchmarks:
       Long Sequence:
         orders: [long_sequence/order_5, long_sequence/order_4]
-        replay_weight: 0.1
       SuperNI:
         orders: [superni/order_1, superni/order_2]
-        replay_weight: 0.5
-    # O-LoRA's penalties, which are compared on validation data. The first is the authors'.
-    penalties: [0.5, 0.05, 0.005]
+    # The weights of two penalties, which are compared on validation data. The authors have 0.5 for
+    # O-LoRA, and for SAPT 0.5 on SuperNI and 0.1 on Long Sequence.
+    penalties:
+      o_lora_adapter: {penalty: [0.5, 0.05, 0.005]}
+      sapt: {replay_weight: [0.5, 0.1, 2.5]}
     # Tasks of SuperNI that Long Sequence does not hold, one of each kind.
     unseen:
       name: "superni/task875_emotion_classification+superni/task591_sciq_answer_generation+\
@@ -51,7 +52,7 @@ smoke:
     benchmarks:
       Long Sequence: &one {orders: [*two]}
       SuperNI: *one
-    penalties: [0.5]
+    penalties: {o_lora_adapter: {penalty: [0.5]}, sapt: {replay_weight: [0.5]}}
     unseen: {name: generated/sums/2}
     temperatures: [0.01]
     ranks: [2]
@@ -64,7 +65,7 @@ cpu:
   # Every instruction of Long Sequence fits. A long input keeps its end, where its question is.
   data:
     max_train: 192
-    max_eval: 50
+    max_eval: 80
     max_instruction_length: 48
     max_length: 64
     keep_end: 40
@@ -72,9 +73,13 @@ cpu:
   # One epoch, chosen on a plain LoRA's validation scores. With half the examples, or with dropout
   # and a constant rate, it stayed near the floor.
   training: {steps: 48, batch_size: 4, schedule: linear, clip: 1.0, dropout: false}
-  rates: [1e-3, 3e-3, 1e-2]
+  rates: [3e-4, 1e-3, 3e-3]
   methods:
-    sd_lora: {rates: [3e-3, 1e-2, 3e-2], training: {alpha_lr: 3e-2}}
+    # The router keeps its authors' rate: at a block's, it sent a new task to the old block. The share
+    # gives about their number of prompts for each task.
+    sapt: {options: {replay_share: 0.1}, training: &router {router_lr: 3e-4}}
+    SAPT, no replay: {training: *router}
+    sd_lora: {rates: [1e-3, 3e-3, 1e-2], training: {alpha_lr: 3e-2}}
   extra:
     benchmarks:
       # A whole matrix of scores takes 120 tests, so these have few questions.
@@ -89,7 +94,8 @@ cpu:
       training: {steps: 24}
 
 # The settings of SAPT's scripts for T5-Large, and of PFD's for LLaMA. They count epochs, and stop each
-# task at its best. Here every task has the steps of a typical one, and ends at its last.
+# task at its best. Here every task has the steps of a typical one, and ends at its last. The short
+# sequence is ours. The decoder has one of the authors' models, on one order of SuperNI.
 paper:
   model: google-t5/t5-large
   precision: bf16

@@ -233,3 +233,16 @@ def test_a_mean_of_one_example_gives_it_away_and_one_of_many_does_not(runner):
         assert (many, stored) == pytest.approx((0.5, 0.5), abs=0.25)
     few = PFD.but(data=PFD.data.but(max_train=1), training=PFD.training.but(steps=1, lr=1e-9))
     assert found(runner, "privacy", few, sizes=[], rows=10)["stored"] == [1, 1]
+
+
+def test_sapts_query_network_takes_its_own_rate(tmp_path):
+    moved = {}
+    for router_lr in (1e-6, None):
+        data = {"name": "generated/sums/0+generated/sums/1", "max_eval": 2}
+        train(make("t5", "sapt", data=data, steps=3, router_lr=router_lr), tmp_path)
+        saved = weights(tmp_path)
+        (shift,) = (values for name, values in saved.items() if name.endswith("query.3.bias"))
+        moved[router_lr] = shift.abs().max()  # it starts at zero
+        assert max(v.abs().max() for name, v in saved.items() if name.endswith(".B")) > 0.01
+    assert 0 < moved[1e-6] < 1e-5
+    assert moved[None] > 0.01

@@ -53,6 +53,7 @@ def test_the_key_and_the_defaults_never_change():
             "lr": 0.01,
             "head_lr": None,
             "alpha_lr": None,
+            "router_lr": None,
             "batch_size": 16,
             "accumulate": 1,
             "optimizer": "adamw",

@@ -11,7 +11,7 @@ from adapterbook.data.sources import members
 from adapterbook.report import sections, sequences
 from adapterbook.report.intervals import Estimate, paired
 from adapterbook.report.tables import summary
-from adapterbook.runs import Lab, Record, Spec
+from adapterbook.runs import Lab, Record, Spec, Tuning
 
 Runs = Mapping[str, Sequence[Record]]
 #: What differs in the protocol between two orders of the same tasks.
@@ -51,11 +51,19 @@ def apart(lab: Lab, spec: Spec) -> dict[str, list[Record]]:
     return lab.final({task: _for_test(spec, 0, name=task) for task in tasks}, seeds=3)
 
 
-def with_best_penalty(lab: Lab, spec: Spec) -> Spec:
-    """Choose O-LoRA's penalty, whose sum grows with the tasks, on the first five's validation."""
-    five = spec.but(data=spec.data.but(first_tasks=5, final_only=True))
-    trials = lab.run(five.with_options(penalty=each) for each in lab.extra["penalties"])
-    return spec.but(method=max(trials, key=lambda trial: np.nan_to_num(trial.score)).spec.method)
+def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
+    """Return the specs of final runs.
+
+    A penalty's sum grows with the tasks, so its weight is chosen on the first five's validation.
+    """
+    specs = {label: tuning.spec for label, tuning in tuned.items()}
+    for label, spec in specs.items():
+        for option, weights in lab.extra["penalties"].get(label, {}).items():
+            five = spec.but(data=spec.data.but(first_tasks=5, final_only=True))
+            trials = lab.run(five.with_options(**{option: weight}) for weight in weights)
+            best = max(trials, key=lambda trial: np.nan_to_num(trial.score))
+            specs[label] = spec.but(method=best.spec.method)
+    return specs
 
 
 def gap(
@@ -98,11 +106,7 @@ def on_benchmark(lab: Lab, name: str, *labels: str) -> dict[str, Spec]:
     data = {"name": about["orders"][0], **about.get("data", {})}
     for label, spec in lab.specs(*labels, data=data).items():
         if spec.training.steps:
-            own = {"replay_weight": about["replay_weight"]} if label == "sapt" else {}
-            changes = {
-                "training": about.get("training", {}),
-                "options": about.get("options", {}) | own,
-            }
+            changes = {part: about.get(part, {}) for part in ("training", "options")}
             specs[label] = lab.spec(label, data=data | {"final_only": False}, **changes)
         else:
             specs[label] = spec

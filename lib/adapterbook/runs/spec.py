@@ -135,6 +135,8 @@ class Training(Frozen):
     head_lr: PositiveFloat | None = None
     #: The rate of SD-LoRA's magnitudes. Under Adam, each moves by at most about this in a step.
     alpha_lr: PositiveFloat | None = None
+    #: The rate of SAPT's query network. Its inputs are large, so that a block's rate unsettles it.
+    router_lr: PositiveFloat | None = None
     #: Examples in one optimiser step, over all processes and accumulated micro-batches.
     batch_size: PositiveInt = 16
     accumulate: PositiveInt = 1

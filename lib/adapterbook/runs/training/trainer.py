@@ -2,6 +2,7 @@
 
 import gc
 import math
+import re
 import tempfile
 from collections.abc import Callable
 from functools import partial
@@ -105,10 +106,11 @@ def optimizer_for(learner: Learner) -> Optimizer:
     """Build a fresh optimiser for the learner's current task."""
     training = learner.spec.training
     head = {id(weight) for weight in learner.head.weights()}
+    own_rates = {r"\.alpha$": training.alpha_lr, r"\.query\.\d\.": training.router_lr}
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     for name, weight in learner.net.named_parameters():
         if weight.requires_grad:
-            own = training.alpha_lr if name.rpartition(".")[2] == "alpha" else None
+            own = next((lr for pattern, lr in own_rates.items() if re.search(pattern, name)), None)
             lr = (training.head_lr if id(weight) in head else own) or training.lr
             spared = name.endswith("bias") or "norm" in name.lower() or "ln_" in name
             groups.setdefault((lr, 0.0 if spared else training.weight_decay), []).append(weight)
