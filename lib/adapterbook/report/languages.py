@@ -1,6 +1,7 @@
 """What the chapters on sequences of language tasks share: their runs, metrics and tables."""
 
 from collections.abc import Callable, Mapping, Sequence
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -74,8 +75,19 @@ def gap(
     return paired(runs[first][:count], runs[second][:count], value, vary=ORDER)
 
 
+def in_order(runs: Runs, order: str) -> dict[str, list[Record]]:
+    """Keep the runs that took the tasks in one order, and the labels that have any."""
+    kept = {k: [run for run in each if run.spec.data.name == order] for k, each in runs.items()}
+    return {label: each for label, each in kept.items() if each}
+
+
+def _by_order(records: Sequence[Record]) -> list[float]:
+    orders = dict.fromkeys(run.spec.data.name for run in records)
+    return [fmean(r.score for r in records if r.spec.data.name == order) for order in orders]
+
+
 def table(runs: Runs, alone: Mapping[str, Sequence[Record]] | None = None) -> pd.DataFrame:
-    """Tabulate AP beside the rate and the sizes, above the floor.
+    """Tabulate AP beside the rate and the sizes, above the floor. Orders count equally.
 
     Runs that were scored after every task add F.Ra and BWT, and FWT too if ``alone`` has each
     task's own runs, by its name.
@@ -83,17 +95,17 @@ def table(runs: Runs, alone: Mapping[str, Sequence[Record]] | None = None) -> pd
 
     def fwt(record: Record) -> float:
         order: Sequence[str] = record.outcome.data["task_order"]  # type: ignore[assignment]
-        single = [float(np.mean([run.score for run in (alone or {})[name]])) for name in order]
+        single = [fmean(run.score for run in (alone or {})[name]) for name in order]
         return sequences.measure("scores", lambda scores: continual.fwt(scores, single))(record)
 
     whole = {k: [r for r in each if not r.spec.data.final_only] for k, each in runs.items()}
     whole = {label: each for label, each in whole.items() if each}
     measures = {"F.Ra": sequences.fm, "BWT": bwt} | ({"FWT": fwt} if alone else {})
-    columns = {"AP": sections.values(runs)} | {
-        name: sequences.each(whole, each) for name, each in measures.items() if whole
-    }
+    columns = {"AP": {label: _by_order(each) for label, each in runs.items()}}
+    columns |= {name: sequences.each(whole, each) for name, each in measures.items() if whole}
     shown = sections.means(columns).join(summary(runs, ORDER)[["rate", "trainable", "stored kB"]])
-    shown.loc["Floor", "AP"] = f"{np.mean([each[0].floor for each in runs.values()]):.1f}"
+    floors = [run.floor for each in runs.values() for run in each if run.outcome.metrics]
+    shown.loc["Floor", "AP"] = f"{floors[0]:.1f}" if floors else "-"
     return shown.fillna("-")
 
 
