@@ -106,7 +106,7 @@ def optimizer_for(learner: Learner) -> Optimizer:
     """Build a fresh optimiser for the learner's current task."""
     training = learner.spec.training
     head = {id(weight) for weight in learner.head.weights()}
-    own_rates = {r"\.alpha$": training.alpha_lr, r"\.query\.\d\.": training.router_lr}
+    own_rates = {r"\balpha$": training.alpha_lr, r"\.query\.\d\.": training.router_lr}
     groups: dict[tuple[float, float], list[torch.Tensor]] = {}
     for name, weight in learner.net.named_parameters():
         if weight.requires_grad:
