@@ -167,9 +167,12 @@ def test_class_folders(root):
         for label in ("cat", "dog"):
             (folder := root / "pets" / split / label).mkdir(parents=True)
             (folder / "._0.png").touch()
+            for litter in (".ipynb_checkpoints", "@eaDir/0.png"):
+                (folder / litter).mkdir(parents=True)
+                (folder / litter / "0.png").touch()
             for index in range(count):
                 pixels = random.randint(0, 255, (4, 4), dtype=np.uint8)
-                Image.fromarray(pixels).save(folder / f"{index}.PNG")
+                Image.fromarray(pixels).save(folder / f"{index}.{'PNG' if index else 'pgm'}")
     found = load("pets", test=True)
     assert found[0].labels == ("cat", "dog")
     assert describe(found)["rows"] == {"train": 8, "validation": 2, "test": 4, "leaked": 0}

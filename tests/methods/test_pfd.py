@@ -290,3 +290,8 @@ def test_top_one_gives_exactly_the_nearest_blocks_output():
     model.active_peft_config.top_k = 1
     x, block = random(5, 4, 8, seed=1).mean(0, keepdim=True) + 1, update.blocks()[1]
     assert_close(model(x), base(x) + block.scale * x @ block.A.T @ block.B.T)
+
+
+def test_a_lora_joins_from_any_start_that_left_the_base_alone():
+    other = get_peft_model(tiny.base("llama"), LoraConfig(r=4, init_lora_weights="orthogonal"))
+    assert tiny.updates(ab.combine(trained_apart("llama", 0), other))[0].ranks[-1] == 4

@@ -25,16 +25,10 @@ def _pictures(pixels: np.ndarray, labels: np.ndarray) -> Dataset:
     return rows.cast_column("image", datasets.Image())
 
 
-def digits() -> Dataset:
-    """Return scikit-learn's 1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak)."""
-    found = load_digits()
-    return _pictures(found.images * 255 / 16, found.target)
+def digits(view: int = 0) -> Dataset:
+    """Return scikit-learn's 1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak).
 
-
-def digits_in_view(view: int) -> Dataset:
-    """Return the digits as one of ``VIEWS`` shows them, with ten classes of that view's own.
-
-    The turned digits lie on their side, orange on blue.
+    Each of ``VIEWS`` has its own ten classes. Turned digits lie on their side, orange on blue.
     """
     found = load_digits()
     ink = found.images * 255 / 16

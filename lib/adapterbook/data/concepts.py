@@ -17,6 +17,7 @@ from datasets import Dataset
 
 from adapterbook.data import builtin, cutting
 from adapterbook.data.fetching import VARIABLE, fetch, local_folder
+from adapterbook.data.folders import IMAGES, listing
 from adapterbook.data.sources import SOURCES, Source
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError, unknown
@@ -29,7 +30,6 @@ _TEXTURES = (
     "banded blotchy braided bubbly bumpy chequered cobwebbed cracked crosshatched crystalline"
 )
 _STYLE_PICTURES = 10
-_SUFFIXES = (".bmp", ".jpeg", ".jpg", ".png", ".webp")
 _GENERATED = {"generated/object": _PHOTO.format("disc"), "generated/style": _STYLE}
 
 
@@ -78,7 +78,7 @@ def _pictures(name: str) -> tuple[Dataset, str]:
 
 def _folder(name: str) -> Dataset:
     folder = local_folder(name)
-    files = sorted(folder.glob("[!.]*")) if folder else []
-    if not (paths := [str(path) for path in files if path.suffix.lower() in _SUFFIXES]):
+    files = listing(folder) if folder else []
+    if not (paths := [str(path) for path in files if path.suffix.lower() in IMAGES]):
         raise InputError(f"{name} has no pictures. Set {VARIABLE} to a folder with {name}/IMAGE.")
     return Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())

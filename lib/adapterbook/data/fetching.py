@@ -15,13 +15,13 @@ from datasets import Dataset
 from huggingface_hub import cached_assets_path
 
 from adapterbook.data import cutting, replies
+from adapterbook.data.folders import IMAGES, listing, walk
 from adapterbook.data.hashing import short_hash
 from adapterbook.data.sources import Source
 from adapterbook.errors import InputError
 
 VARIABLE = "ADAPTERBOOK_DATA"
 _SUPERNI_PROMPT = "Definition: {}\n\nNow complete the following example -"
-_IMAGES = {".bmp", ".gif", ".jpeg", ".jpg", ".png", ".tif", ".tiff", ".webp"}
 
 
 def local_folder(name: str) -> Path | None:
@@ -132,13 +132,9 @@ def _from_json(content: Any) -> Dataset:
 def class_folders(folder: Path, labels: tuple[str, ...] = ()) -> tuple[Dataset, tuple[str, ...]]:
     """List the images in a folder of class folders, which must be among ``labels`` if given."""
     found = {
-        child.name: sorted(
-            str(path)
-            for path in child.rglob("*")
-            if path.suffix.lower() in _IMAGES and not path.name.startswith(".")
-        )
-        for child in sorted(folder.iterdir())
-        if child.is_dir() and not child.name.startswith((".", "__MACOSX"))
+        child.name: sorted(str(path) for path in walk(child) if path.suffix.lower() in IMAGES)
+        for child in listing(folder)
+        if child.is_dir()
     }
     found = {label: paths for label, paths in found.items() if paths}
     labels = labels or tuple(found)

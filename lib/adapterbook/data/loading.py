@@ -63,7 +63,6 @@ def load(
         split_seed: Decides the validation rows and every sample.
         order_seed: Decides the order of the classes.
     """
-    name = ALIASES.get(name, name)
     if name.startswith(prepared.PREFIX):
         if folder is None:
             raise InputError(f"Say in which folder {name} was prepared.")
@@ -129,7 +128,7 @@ def _sums(index: int, test: bool, seed: int) -> Task:
 
 
 def _view(index: int, test: bool, seed: int) -> Task:
-    train, held = _own_test(builtin.digits_in_view(index), True)
+    train, held = _own_test(builtin.digits(index), True)
     seen, digits = builtin.VIEWS[: index + 1], range(builtin.CLASSES)
     labels = tuple(f"{view} {digit}" for view in seen for digit in digits)
     kind: Kind = "image_classification"

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import PREFIX, UPDATE, method_of, read_adapter, saved_modules
+from adapterbook.methods.coto import KEEP_BASE
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
 from adapterbook.methods.pfd_calls import prompt_reader
@@ -207,7 +208,7 @@ def _is_plain_lora(config: Any, states: dict[str, dict[str, Tensor]]) -> bool:
         config.peft_type == "LORA"
         and all(set(state) == {"A.weight", "B.weight"} for state in states.values())
         and not (config.rank_pattern or config.alpha_pattern or config.bias != "none")
-        and config.init_lora_weights in (True, False, "gaussian")
+        and config.init_lora_weights in KEEP_BASE
     )
 
 

@@ -128,3 +128,12 @@ def test_questions_with_a_context_and_several_answers(write):
     every = [row for split in (task.train, task.validation, task.test) for row in split]
     first = {"text": "Where is 0?\n\nIt is at 0.", "answer": "at 0", "references": ["at 0", "here"]}
     assert first in every
+
+
+def test_one_task_is_no_sequence_and_so_needs_no_classes(write):
+    assert inspect(write(table("text:prose score:float")), Options(tasks=1))["task"] == "regression"
+
+
+def test_a_task_that_compare_cannot_run_is_refused():
+    with pytest.raises(InputError, match="image_generation"):
+        Options(task="image_generation")

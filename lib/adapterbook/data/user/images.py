@@ -8,6 +8,7 @@ import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from adapterbook.data.folders import IMAGES
 from adapterbook.data.pixels import upright_rgb
 from adapterbook.data.user.options import within
 from adapterbook.errors import InputError
@@ -15,10 +16,7 @@ from adapterbook.errors import InputError
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-SUFFIXES = (
-    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
-    *(".ppm", ".pgm", ".pbm", ".heic", ".heif"),  # the last two, to be refused by name
-)
+SUFFIXES = (*IMAGES, ".heic", ".heif")  # the last two, to be refused by name
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 #: A larger image is reduced until its short side is this, which is more than most models look at.
 SHORT_SIDE = 384

@@ -221,7 +221,7 @@ def _kind(text: Column, label: Column, table: Table, options: Options) -> Kind:
         return cast(Kind, options.task)
     if text.is_image:
         return "image_classification"
-    if label.declared or options.tasks:
+    if label.declared or (options.tasks or 1) > 1:
         return "text_classification"
     is_class, is_answer = label.is_called(names.CLASSES), label.is_called(names.WRITINGS)
     if label.is_numeric and not is_answer:

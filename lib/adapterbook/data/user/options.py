@@ -1,11 +1,10 @@
 """What a user may say about their data, and the limits on its size."""
 
 from dataclasses import dataclass
-from typing import get_args
 
-from adapterbook.data.task import Kind
 from adapterbook.errors import InputError, unknown
 
+_TASKS = ("text_classification", "regression", "image_classification", "generation")
 LIMITS = {
     "bytes": 2_000_000_000,
     "rows": 5_000_000,
@@ -55,8 +54,8 @@ class Options:
     def __post_init__(self) -> None:
         if self.task is not None:
             object.__setattr__(self, "task", self.task.lower().replace("-", "_"))
-            if self.task not in get_args(Kind):
-                raise unknown("task", self.task, get_args(Kind))
+            if self.task not in _TASKS:
+                raise unknown("task", self.task, _TASKS)
         if self.tasks is not None and self.task_column is not None:
             raise InputError("Give either --tasks or --task-column, not both.")
         if self.tasks is not None and not 1 <= self.tasks <= LIMITS["tasks"]:

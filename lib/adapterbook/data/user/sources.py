@@ -2,10 +2,10 @@
 
 import os
 import re
-from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
 
+from adapterbook.data.folders import listing, walk
 from adapterbook.data.user import images, names
 from adapterbook.data.user.arrow import read_hub, read_parquet
 from adapterbook.data.user.decoding import read_lines
@@ -88,32 +88,19 @@ def _read_file(path: Path, table: Table, encoding: str | None, split: str | None
     (read_json if is_json else read_delimited)(lines, path, table, split)
 
 
-def _entries(folder: Path) -> list[Path]:
-    """A folder's entries, without those that operating systems leave."""
-    litter = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
-    found = (p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in litter)
-    return sorted(found)
-
-
-def _files(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
-    if (real := folder.resolve()) not in seen:  # a link may lead back up
-        for entry in _entries(folder):
-            yield from _files(entry, seen | {real}) if entry.is_dir() else [entry]
-
-
 def _split_of(path: Path) -> str | None:
     return next((SPLIT_NAMES[word] for word in names.words(path.stem) if word in SPLIT_NAMES), None)
 
 
 def _read_folder(folder: Path, table: Table, encoding: str | None) -> None:
-    entries = _entries(folder)
+    entries = listing(folder)
     folders = [entry for entry in entries if entry.is_dir()]
     files = [entry for entry in entries if entry.suffix.lower() in _TABLES and entry.is_file()]
     parts = {entry: SPLIT_NAMES.get(entry.name.lower()) for entry in folders}
     given = {file: split for file in files if (split := _split_of(file))}
     # Trains may be a class; train/ is a split only if it has class folders in it.
     has_splits = any(
-        split == "train" and any(entry.is_dir() for entry in _entries(part))
+        split == "train" and any(entry.is_dir() for entry in listing(part))
         for part, split in parts.items()
     )
     if has_splits:
@@ -128,7 +115,7 @@ def _read_folder(folder: Path, table: Table, encoding: str | None) -> None:
             _read_file(file, table, encoding, given[file])
         for file in sorted(set(files) - set(given)):
             table.leave_out("file that is not a split", str(file))
-    elif len(folders) == 1 and any(entry.is_dir() for entry in _entries(folders[0])):
+    elif len(folders) == 1 and any(entry.is_dir() for entry in listing(folders[0])):
         if folders[0].is_symlink() and folder.resolve().is_relative_to(folders[0].resolve()):
             raise InputError(f"{folders[0]} is a link to a folder above it. Remove it.")
         _read_folder(folders[0], table, encoding)  # as unpacking an archive leaves it
@@ -145,12 +132,12 @@ def _read_folder(folder: Path, table: Table, encoding: str | None) -> None:
 def _read_classes(folder: Path, table: Table, split: str | None) -> None:
     table.read["format"] = "image folders"
     table.classes.add("folder")
-    for entry in _entries(folder):
+    for entry in listing(folder):
         if not entry.is_dir():
             table.leave_out("file outside the class folders", str(entry))
             continue
         before = len(table)
-        for file in _files(entry):
+        for file in walk(entry):
             if file.suffix.lower() in images.SUFFIXES:
                 within("images", len(table) + 1, table.source)
                 table.add({"image": [file], "folder": [entry.name]}, str(file), [None], split)
