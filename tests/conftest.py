@@ -8,6 +8,9 @@ from pathlib import Path
 
 import pytest
 
+# Its import closes the streams of all loggers so far. After Rouge's, that is a stream of pytest's.
+import submitit  # noqa: F401
+
 os.environ.update(HF_HUB_OFFLINE="1", MPLBACKEND="Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("ADAPTERBOOK_DATA", "ADAPTERBOOK_ROOT"):

@@ -224,6 +224,8 @@ def test_joined_loras_answer_as_each_does_alone(runner):
     assert min(own) > 0
     other = found(runner, "unseen", apart[0], data={"name": TWO["name"]})
     assert other["scores"] == pytest.approx([own[0], 0], abs=1e-3)
+    with pytest.raises(InputError, match="beams"):
+        found(runner, "unseen", apart[0], data={"beams": 2})
 
 
 def test_a_mean_of_one_example_gives_it_away_and_one_of_many_does_not(runner):

@@ -13,6 +13,7 @@ import pytest
 import adapterbook.__main__ as entry
 from adapterbook import cli
 from adapterbook.runs import places, stored
+from adapterbook.runs.progress import total_steps
 from adapterbook.runs.store import Store
 from toy_book import CELLS, CHECKOUT, gone, record, snapshot, wait_until, write_notebook
 
@@ -72,10 +73,25 @@ def test_a_published_chapter_rebuilds_alike_without_training(book, command, trai
     published, count = snapshot(book), len(trained())
     assert len(list(book.glob("book/results/*.json"))) == count == 12
     assert stored.blemishes(stored.read(book / TOY)) == []
+    assert stored.read(book / "_runs" / TOY) == stored.read(book / TOY)
     shutil.rmtree(book / "_runs")
     assert merging(command)["verdict"] == "supported"
     command("run --publish")
     assert (snapshot(book), len(trained())) == (published, count)
+
+
+@pytest.mark.parametrize(
+    ("data", "tasks"),
+    [
+        ({"name": "digits", "tasks": 5}, 5),
+        ({"name": "digits", "tasks": 5, "first_tasks": 2}, 2),
+        ({"name": "long_sequence/order_5"}, 15),
+        ({"name": "glue/rte+glue/qnli", "first_tasks": 5}, 2),
+    ],
+)
+def test_a_run_is_priced_by_all_its_tasks(data, tasks):
+    one = record().spec
+    assert total_steps(one.but(data=one.data.but(**data))) == tasks * one.training.steps > 0
 
 
 def test_a_dry_run_lists_and_prices_but_trains_nothing(book, command, trained):

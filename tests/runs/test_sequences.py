@@ -155,12 +155,12 @@ def test_task_arithmetic_is_also_measured_without_its_memory(tmp_path):
 def test_the_path_joins_the_ends_of_two_tasks(name, tmp_path):
     spec = sequence(name, snapshots=2)
     first, second = train(spec, tmp_path).curves["scores"]
-    found = path([Trained(spec, tmp_path)], points=3)
+    found = path(Trained(spec, tmp_path), points=3)
     assert found["within"][0][0] == pytest.approx(first[0])
     assert [task[-1] for task in found["among_all"]] == pytest.approx(second)
     assert len(set(found["loss"][1])) == 3
     if name == "sd_lora":
-        found = reuse([Trained(spec, tmp_path)])
+        found = reuse(Trained(spec, tmp_path))
         assert found["steps"] == [6, 8]
         assert 0 < found["size"][0] < found["size"][1]
         assert all(0.5 < residual < 1 for residual in found["residual"])
@@ -170,7 +170,7 @@ def test_the_path_joins_the_ends_of_two_tasks(name, tmp_path):
 def test_solved_heads_read_each_task_with_the_model_of_its_time(name, tmp_path):
     spec = sequence(name, snapshots=1, steps=12, lr=0.1)
     train(spec, tmp_path)
-    found = heads([Trained(spec, tmp_path)], ridges=[0.1, 1e6], hidden=40)
+    found = heads(Trained(spec, tmp_path), ridges=[0.1, 1e6], hidden=40)
     by_means = train(spec.but(training=spec.training.but(head="means")), tmp_path / "means")
     assert found["latest"]["means"] == pytest.approx(by_means.metrics["validation"])
     assert found["latest"] != found["first"] != found["both"]

@@ -139,6 +139,30 @@ def test_a_study_of_a_diverged_run_has_diverged(runner):
     assert (record.outcome.status, record.outcome.probes) == ("diverged", {})
 
 
+def test_a_check_of_a_study_allows_each_result_a_point_of_its_own_size(runner):
+    (record,) = runner.run([study("pruning", FIRST, keep=["query"])])
+
+    def having(score, auc, count, other):
+        probes = {"score": score, "auc": auc, "bytes": {"adapter": count, "other": other}}
+        return record.but(outcome=record.outcome.but(probes=probes))
+
+    before = having(55, 0.5, 400_000, 10**9)
+    assert differences(before, having(55.9, 0.509, 409_000, 0), 1) == []
+    changed = differences(before, having(56.1, 0.52, 420_000, 10**9), 1)
+    assert [line.partition(" was")[0] for line in changed] == ["auc", "bytes adapter", "score"]
+
+
+def test_slips_in_a_study_are_found_before_anything_is_trained(tmp_path):
+    runner = Runner(Store(folder=tmp_path), Session(workers=0))
+    with pytest.raises(InputError, match="needs the option merges"):
+        found(runner, "merging", FIRST, SECOND)
+    with pytest.raises(InputError, match="groups of 1"):
+        found(runner, "pruning", FIRST, SECOND)
+    with pytest.raises(InputError, match="same model"):
+        found(runner, "soup", FIRST, SECOND.but(model="tiny/vit"))
+    assert not any(tmp_path.iterdir())
+
+
 def test_slips_are_named(runner):
     with pytest.raises(ValueError, match="merging"):
         Study(name="mergeing")

@@ -61,6 +61,9 @@ def run_chapters(
                 continue
             if execution.error:
                 raise execution.error
+            if publish:  # its only parameter is the device, which is the book's own
+                stored.drop_injected(execution.notebook)
+                stored.clean(execution.notebook)
             target = notebooks.keep(execution, path, store, smoke=scale == "smoke")
             say(f"Wrote {notebooks.publish(execution, root, path, store) if publish else target}")
         except (InputError, RunsFailed) as error:

@@ -4,12 +4,12 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 import papermill
 from nbclient.exceptions import DeadKernelError
@@ -95,7 +95,7 @@ def execute(
         }
         logging.getLogger("papermill").setLevel(logging.CRITICAL)  # its warnings are errors here
         try:
-            with _environment(variables):
+            with patch.dict(os.environ, variables):  # papermill cannot pass any to its kernel
                 notebook = papermill.execute_notebook(
                     source,
                     None,
@@ -135,8 +135,6 @@ def keep(execution: Execution, path: Path, store: Store, smoke: bool) -> Path:
 
 def publish(execution: Execution, root: Path, path: Path, store: Store) -> Path:
     """Copy an executed notebook, and the records that it used, into the book."""
-    stored.drop_injected(execution.notebook)
-    stored.clean(execution.notebook)
     if found := stored.blemishes(execution.notebook):
         raise InputError(f"Not published, because its output holds {', '.join(found)}.")
     if stored.fingerprint(stored.read(root / path)) != stored.fingerprint(execution.notebook):
@@ -162,18 +160,3 @@ def _translate(failure: papermill.PapermillExecutionError) -> Exception:
     if failure.ename == "RunsFailed":
         return RunsFailed(failure.evalue)
     return RunsFailed(re.sub(r"\x1b\[[0-9;]*m", "", str(failure)).strip("\n-"))
-
-
-@contextmanager
-def _environment(variables: Mapping[str, str]) -> Iterator[None]:
-    """Set variables for a while. Papermill has no way to pass any to its kernel."""
-    before = {name: os.environ.get(name) for name in variables}
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value

@@ -1,6 +1,7 @@
 """What training hands to the record store."""
 
-from typing import Literal
+import math
+from typing import Any, Literal
 
 from pydantic import Field, JsonValue
 
@@ -32,3 +33,14 @@ class Outcome(Frozen):
     train_seconds: float
     seconds: float
     peak_memory_bytes: int
+
+
+def rounded(value: Any) -> Any:
+    """Keep six digits, which keeps records small. JSON has no place for what is not finite."""
+    if isinstance(value, dict):
+        return {name: rounded(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [rounded(item) for item in value]
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.6g}") if math.isfinite(value) else None

@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
+from adapterbook.data.sources import members
 from adapterbook.runs.job import Job
 from adapterbook.runs.spec import Spec
 
@@ -23,10 +24,11 @@ def duration(seconds: float) -> str:
 
 
 def total_steps(spec: Spec) -> int:
-    """Count a run's optimiser steps, over the tasks that the spec cuts its data into."""
+    """Count a run's optimiser steps, over all the tasks that it learns."""
     if spec.study:
         return 0
-    return spec.training.steps * (spec.data.first_tasks or spec.data.tasks)
+    tasks = max(spec.data.tasks, len(members(spec.data.name)))
+    return spec.training.steps * min(spec.data.first_tasks or tasks, tasks)
 
 
 class Progress:

@@ -83,32 +83,43 @@ METHODS = {
 #: The adapters that CoTo can gate. The first is the default.
 GATED = ("lora", "dora", "hira")
 
-#: The studies of trained runs, with the version of each one's numerics.
+
+@dataclass(frozen=True)
+class Measurement:
+    """What is known of a study before its code is loaded."""
+
+    #: Raise this when the study's numerics change.
+    version: int
+    #: How many runs it reads together. If that is always one, its function takes no list.
+    least: int = 1
+    most: int | None = 1
+
+
 STUDIES = {
-    "alignment": 1,
-    "closing": 1,
-    "distances": 1,
-    "forgetting": 1,
-    "generation": 1,
-    "heads": 1,
-    "joined": 1,
-    "leak": 1,
-    "losses": 1,
-    "memory": 1,
-    "merging": 1,
-    "multi_task": 1,
-    "path": 1,
-    "perturbation": 1,
-    "privacy": 1,
-    "progress": 1,
-    "pruning": 1,
-    "reuse": 1,
-    "routes": 1,
-    "shapley": 1,
-    "soup": 1,
-    "structure": 1,
-    "unseen": 1,
-    "update": 1,
+    "alignment": Measurement(1, least=2, most=2),
+    "closing": Measurement(1),
+    "distances": Measurement(1, least=2, most=None),
+    "forgetting": Measurement(1),
+    "generation": Measurement(1, most=None),
+    "heads": Measurement(1),
+    "joined": Measurement(1, least=2, most=None),
+    "leak": Measurement(1),
+    "losses": Measurement(1),
+    "memory": Measurement(1),
+    "merging": Measurement(1, least=2, most=None),
+    "multi_task": Measurement(1, least=2, most=None),
+    "path": Measurement(1),
+    "perturbation": Measurement(1),
+    "privacy": Measurement(1),
+    "progress": Measurement(1, least=2, most=2),
+    "pruning": Measurement(1),
+    "reuse": Measurement(1),
+    "routes": Measurement(1),
+    "shapley": Measurement(1),
+    "soup": Measurement(1, least=2, most=None),
+    "structure": Measurement(1),
+    "unseen": Measurement(1),
+    "update": Measurement(1),
 }
 
 

@@ -68,6 +68,11 @@ class Runner:
         found = {key: self.store.get(job.spec) for key, job in jobs.items() if job.done()}
         missing = [job for key, job in jobs.items() if key not in found]
         if studied := [run for job in missing for run in job.spec.runs]:
+            from adapterbook.runs.studies import prepare
+
+            for job in missing:
+                if job.spec.study:
+                    prepare(job.spec)  # a slip is found before any weights are trained again
             self._run(studied, f"{title}, weights", weights=True)  # the book keeps none
         if session.ledger:
             with session.ledger.open("a", encoding="utf-8") as ledger:

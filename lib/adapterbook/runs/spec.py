@@ -196,7 +196,7 @@ class Study(Frozen):
         if name not in STUDIES:
             raise unknown("study", name, STUDIES)
         options = _canonical(values.get("options", {}))
-        return {"version": STUDIES[name], **values, "options": options}
+        return {"version": STUDIES[name].version, **values, "options": options}
 
     def __hash__(self) -> int:
         return hash((self.name, self.version, tuple(self.options), self.others))

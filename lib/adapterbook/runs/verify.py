@@ -1,5 +1,6 @@
 """Retraining stored runs, to see whether their records hold."""
 
+import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,6 +18,8 @@ from adapterbook.runs.store import Store
 
 #: Checking a study retrains every run that it reads, so larger ones are never picked.
 _MOST_RUNS = 6
+#: Results that describe the process, as times do, and not the run.
+_UNSTEADY = {"bytes other"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,11 @@ def _numbers(value: Any, path: str = "") -> Iterator[tuple[str, float]]:
 
 
 def differences(old: Record, new: Record, tolerance: float) -> list[str]:
-    """Compare two records of one spec. Scores may differ by ``tolerance`` points; times, freely."""
+    """Compare two records of one spec. Scores may differ by ``tolerance`` points; times, freely.
+
+    A study's results have many units, so a point of each is a hundredth of the next power of ten,
+    and at least 0.01.
+    """
     a, b = old.outcome, new.outcome
     exact = {
         "status": (a.status, b.status),
@@ -49,9 +56,10 @@ def differences(old: Record, new: Record, tolerance: float) -> list[str]:
     found = [f"{name} was {x}, now {y}" for name, (x, y) in exact.items() if x != y]
     # A study's results are its probes.
     before, after = (dict(_numbers(o.probes)) if old.spec.study else o.metrics for o in (a, b))
-    for name in sorted({*before, *after}):
+    for name in sorted({*before, *after} - _UNSTEADY):
         x, y = before.get(name), after.get(name)
-        if x is None or y is None or abs(x - y) > tolerance:
+        point = 10 ** math.ceil(math.log10(max(abs(x or 0), 1))) / 100 if old.spec.study else 1
+        if x is None or y is None or abs(x - y) > tolerance * point:
             found.append(f"{name} was {x}, now {y}")
     return found
 
@@ -65,7 +73,7 @@ def verify(store: Store, sample: int, tolerance: float, session: Session) -> lis
         spec = (record := Record.read(path)).spec
         current = METHODS[spec.method.name].version == spec.method.version
         if spec.study:
-            current &= STUDIES[spec.study.name] == spec.study.version
+            current &= STUDIES[spec.study.name].version == spec.study.version
             current &= len(spec.runs) <= _MOST_RUNS
         # A record does not say where a user's own data lies, so such runs cannot be retrained.
         if current and not spec.data.name.startswith(PREFIX) and (spec.device != "cuda" or gpus()):

@@ -4,12 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import adapterbook as ab
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 
 
 def alignment(runs: Sequence[Trained]) -> dict[str, Any]:
     """Align the second adapter to the first. Give each module's gaps and P, and the fused score."""
-    need(runs, 2, 2)
     bench = Bench(runs[0])
     (other,) = bench.load([runs[1].adapter])
     modules = ab.align(bench.model, other, "default")

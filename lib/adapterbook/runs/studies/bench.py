@@ -10,6 +10,7 @@ from adapterbook.methods.coto import switched_off
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
+from adapterbook.runs.training.learner import Learner
 
 
 class Trained(NamedTuple):
@@ -22,6 +23,10 @@ class Trained(NamedTuple):
     def adapter(self) -> Path:
         """The folder of its final weights."""
         return self.workdir / "adapter"
+
+    def reopen(self) -> Learner:
+        """Load its model, with its final weights."""
+        return saved.reopen(self.adapter, self.spec.device)
 
     def snapshots(self) -> dict[int, Path]:
         """Return the folders of its earlier weights, by step."""
@@ -41,15 +46,6 @@ class Trained(NamedTuple):
         return steps[nearest]
 
 
-def need(runs: Sequence[Trained], least: int, most: float) -> None:
-    """Refuse a group of runs of the wrong size, or on several base models."""
-    if not least <= len(runs) <= most:
-        size = least if least == most else f"at least {least}"
-        raise InputError(f"This study takes groups of {size} run(s), not of {len(runs)}.")
-    if len({run.spec.model for run in runs}) > 1:
-        raise InputError("The runs of one study must adapt the same model.")
-
-
 class Bench:
     """A run's model, ready to be scored on that run's split.
 
@@ -59,7 +55,7 @@ class Bench:
     """
 
     def __init__(self, run: Trained, rows: int | None = None) -> None:
-        spec, self.learner = run.spec, saved.reopen(run.adapter, run.spec.device)
+        spec, self.learner = run.spec, run.reopen()
         self.model = self.learner.model
         if rows:
             spec = spec.but(data=spec.data.but(max_eval=min(rows, spec.data.max_eval or rows)))

@@ -1,6 +1,5 @@
 """Where adapters lie in weight space."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,7 +8,7 @@ from torch import Tensor
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 from adapterbook.runs.training.learner import Learner
 
 
@@ -22,7 +21,6 @@ def distances(runs: Sequence[Trained]) -> dict[str, Any]:
     raw factors, taken as one vector. It has a row for each run, then one for the start of each of
     ``seeds``.
     """
-    need(runs, 2, math.inf)
     bench = Bench(runs[0])
     names = ["default", *bench.load([run.adapter for run in runs[1:]])]
     vectors = [_factors(bench.model, name) for name in names]

@@ -1,22 +1,19 @@
 """A language model's loss on text that has nothing to do with its task."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from adapterbook.data.hashing import cells
 from adapterbook.data.loading import load
 from adapterbook.errors import InputError
-from adapterbook.runs.studies.bench import Trained, need
-from adapterbook.runs.training import saved
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.evaluation import fastest
 from adapterbook.runs.training.learner import Learner
 
 
-def forgetting(runs: Sequence[Trained], text: str, rows: int, length: int) -> dict[str, Any]:
+def forgetting(run: Trained, text: str, rows: int, length: int) -> dict[str, Any]:
     """Give the ``loss`` for each token, on the first ``length`` tokens of a set's inputs."""
-    need(runs, 1, 1)
-    learner = saved.reopen(runs[0].adapter, runs[0].spec.device)
+    learner = run.reopen()
     with fastest(learner):
         return {"loss": learner.mean_loss(plain_text(learner, text, rows, length))}
 

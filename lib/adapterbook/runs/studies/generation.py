@@ -2,7 +2,6 @@
 
 import base64
 import io
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from adapterbook.data.concepts import joint_prompt
 from adapterbook.data.hashing import cells
 from adapterbook.errors import InputError
 from adapterbook.methods.options import Count, Index, check
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.studies.likeness import Viewer, frechet, perceptual
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.diffusion import Painter
@@ -49,7 +48,6 @@ def generation(
         pictures each was measured to; ``pictures``, as small PNG files in base64; the ``prompt``;
         and the ``network_revision``.
     """
-    need(runs, 1, math.inf)
     check("samples", samples, Count)
     check("steps", steps, Count)
     check("network", network, str)
@@ -61,7 +59,7 @@ def generation(
     if any(task.kind != "image_generation" for task in tasks):
         raise InputError("The generation study takes runs of a diffusion model.")
 
-    painter = saved.reopen(runs[0].adapter, runs[0].spec.device)
+    painter = runs[0].reopen()
     assert isinstance(painter, Painter)
     viewer = Viewer(network, network_size, painter.device)
     if len(runs) > 1:

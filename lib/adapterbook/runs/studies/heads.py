@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from adapterbook.errors import InputError
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.evaluation import fastest
@@ -21,7 +21,7 @@ from adapterbook.runs.training.learner import Learner, Problem
 
 @torch.no_grad()
 def heads(
-    runs: Sequence[Trained],
+    run: Trained,
     ridges: Sequence[float] = (1.0,),
     hidden: int = 4000,
     split: Literal["validation", "test"] = "validation",
@@ -32,8 +32,6 @@ def heads(
     side. The heads are class ``means``, ``ridge`` regression, and that on a ``wide`` random layer
     of ``hidden`` units, as in RanPAC. The last two have a score for each of ``ridges``.
     """
-    need(runs, 1, 1)
-    (run,) = runs
     tasks = saved.tasks_of(run.spec.but(split=split))
     learner = saved.learner_for(run.spec, Problem.of(tasks))
     if len(tasks) < 2 or not learner.problem.labels or learner.frozen or learner.method.baseline:

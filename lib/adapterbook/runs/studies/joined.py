@@ -1,6 +1,5 @@
 """Plain LoRAs that were trained apart, joined into one PFD model that picks among them."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,7 +9,7 @@ import adapterbook as ab
 from adapterbook.data.cutting import sample
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Method
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.evaluation import Exam, evaluate
 from adapterbook.runs.training.learner import Problem
@@ -22,7 +21,6 @@ def joined(runs: Sequence[Trained], prompts: int | None = None) -> dict[str, Any
     The model is saved and loaded again. ``scores`` has each task's score then, and ``without_last``
     has them once the last task is removed.
     """
-    need(runs, 2, math.inf)
     spec, tasks = runs[0].spec, [saved.tasks_of(run.spec)[-1] for run in runs]
     if any(task.kind != "generation" for task in tasks):
         raise InputError("The joined study takes tasks whose answers are text.")

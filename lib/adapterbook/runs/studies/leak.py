@@ -1,6 +1,5 @@
 """What a model scores on the test questions that it was trained on."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,19 +7,17 @@ import numpy as np
 from adapterbook.data import cutting, replies, scoring, suites
 from adapterbook.data.hashing import cells
 from adapterbook.errors import InputError
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.evaluation import fastest
 
 
-def leak(runs: Sequence[Trained]) -> dict[str, Any]:
+def leak(run: Trained) -> dict[str, Any]:
     """Mark the questions that a suite's test leaves out, and that this run's training rows hold.
 
     ``seen`` has their marks by set. ``shares`` has the part of each set, out of 100, that the whole
     training set holds.
     """
-    need(runs, 1, 1)
-    (run,) = runs
     data = run.spec.data
     if data.name not in suites.SUITES:
         raise InputError(
@@ -35,7 +32,7 @@ def leak(runs: Sequence[Trained]) -> dict[str, Any]:
     if not len(seen):
         return {"shares": shares, "seen": {}}
     seen = cutting.of_each_set(seen, data.max_eval, data.split_seed)
-    learner = saved.reopen(run.adapter, run.spec.device)
+    learner = run.reopen()
     with fastest(learner):
         answers = learner.predict(learner.encode(seen))
     return {"shares": shares, "seen": replies.by_set(task.metric, answers, scoring.gold(seen))}

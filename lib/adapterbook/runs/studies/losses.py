@@ -1,22 +1,19 @@
 """The loss on training rows and on unseen ones, as training goes."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from adapterbook.data.cutting import sample
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.evaluation import fastest
 
 
-def losses(runs: Sequence[Trained], rows: int | None = None) -> dict[str, Any]:
+def losses(run: Trained, rows: int | None = None) -> dict[str, Any]:
     """Give the loss at each snapshot's ``steps``, on ``train`` and on the run's own split.
 
     The latter is ``unseen``. Neither has dropout or augmentation, and each takes at most ``rows``.
     """
-    need(runs, 1, 1)
-    (run,) = runs
-    learner, task = saved.reopen(run.adapter, run.spec.device), saved.tasks_of(run.spec)[-1]
+    learner, task = run.reopen(), saved.tasks_of(run.spec)[-1]
     task = sample(task, None, rows, rows, run.spec.data.split_seed)
     splits = {"train": task.train, "unseen": getattr(task, run.spec.split)}
     examples = {name: learner.encode(split) for name, split in splits.items()}

@@ -1,6 +1,6 @@
 """Where the memory of one training step goes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -8,13 +8,13 @@ from torch import Tensor
 
 import adapterbook as ab
 from adapterbook.methods.bridge import adapted_modules
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import process, saved
 from adapterbook.runs.training.encoding import IGNORE
 from adapterbook.runs.training.trainer import optimizer_for
 
 
-def memory(runs: Sequence[Trained]) -> dict[str, Any]:
+def memory(run: Trained) -> dict[str, Any]:
     """Take one more step on a run's first training rows, and count the bytes of its tensors.
 
     ``adapter`` is all that the adapted layers hold beside their frozen weights. ``gradients`` and
@@ -22,9 +22,7 @@ def memory(runs: Sequence[Trained]) -> dict[str, Any]:
     ``other`` is the rest of the process's peak, with whatever checkpointing recomputes. ``batch``
     describes the step, and ``config`` the model's shapes.
     """
-    need(runs, 1, 1)
-    (run,) = runs
-    learner = saved.reopen(run.adapter, run.spec.device)
+    learner = run.reopen()
     rows = saved.tasks_of(run.spec.but(split="validation"))[-1].train
     size = min(run.spec.training.batch_size // run.spec.training.accumulate, len(rows))
     batch = learner.collate(learner.encode(rows.select(range(size))).rows)

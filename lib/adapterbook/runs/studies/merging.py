@@ -1,16 +1,14 @@
 """Adapters of one task, merged."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import adapterbook as ab
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 
 
 def merging(runs: Sequence[Trained], merges: Mapping[str, Mapping[str, Any]]) -> dict[str, float]:
     """Score each of some merges, given by name as the arguments of :func:`adapterbook.merge`."""
-    need(runs, 2, math.inf)
     bench = Bench(runs[0])
     names = ["default", *bench.load([run.adapter for run in runs[1:]])]
     scores = {}

@@ -1,6 +1,5 @@
 """Adapters of several tasks, merged into one."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -8,7 +7,7 @@ from typing import Any
 
 import adapterbook as ab
 from adapterbook.errors import InputError
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 from adapterbook.runs.training.evaluation import floor
 
 
@@ -17,7 +16,6 @@ def multi_task(runs: Sequence[Trained], clusterings: int = 1) -> dict[str, Any]:
 
     A task keeps its own head. LoRA-LEGO's score is the mean over ``clusterings``.
     """
-    need(runs, 2, math.inf)
     found = []
     for run in runs:
         bench = Bench(run)

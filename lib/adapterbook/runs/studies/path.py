@@ -1,6 +1,5 @@
 """The straight line from the weights after the first task to those after the second."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,21 +8,19 @@ from torch import Tensor
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.evaluation import Exam, merged
 from adapterbook.runs.training.learner import Learner, Problem
 
 
 @torch.no_grad()
-def path(runs: Sequence[Trained], points: int = 11) -> dict[str, Any]:
+def path(run: Trained, points: int = 11) -> dict[str, Any]:
     """Score both tasks at evenly spaced ``shares`` of the way, under the second task's head.
 
     Each result has a row for each task. ``loss`` and ``within`` (accuracy) choose among that task's
     own classes; ``among_all`` is the accuracy among those of both.
     """
-    need(runs, 1, 1)
-    (run,) = runs
     tasks = saved.tasks_of(run.spec)[:2]
     # In bf16, the merged weights would round the update away.
     learner = saved.learner_for(run.spec.but(precision="fp32"), Problem.of(tasks))

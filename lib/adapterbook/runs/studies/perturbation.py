@@ -11,7 +11,7 @@ from adapterbook.errors import InputError
 from adapterbook.methods.base import generator, matrix
 from adapterbook.methods.lift import low_rank
 from adapterbook.methods.targets import find_targets
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 from adapterbook.runs.studies.forgetting import plain_text
 from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.evaluation import evaluate, merged
@@ -22,7 +22,7 @@ _FACT = "Madrid is located in the country of", " Spain"
 
 @torch.no_grad()
 def perturbation(
-    runs: Sequence[Trained],
+    run: Trained,
     shares: Sequence[float],
     noise: float,
     filter_rank: int,
@@ -38,10 +38,9 @@ def perturbation(
     chance of a ``fact``. With ``score``, it also has the run's own score. ``before`` has the same
     with no noise. Within a draw, an entry gets the same noise whichever criterion picks it.
     """
-    need(runs, 1, 1)
     if not all(0 < share <= 1 for share in shares):
         raise InputError(f"Each share must lie above 0 and be at most 1, unlike in {shares}.")
-    bench = Bench(runs[0])
+    bench = Bench(run)
     learner = bench.learner
     plain = plain_text(learner, text, rows, length)
     tokenizer = learner.encoder.tokenizer
@@ -64,7 +63,7 @@ def perturbation(
         for criterion in CRITERIA:
             orders = [_order(weight, criterion, filter_rank, max(shares)) for weight in weights]
             for (at, share), draw in product(enumerate(shares), range(draws)):
-                stream = generator(runs[0].spec.seed, "noise", draw)
+                stream = generator(run.spec.seed, "noise", draw)
                 for weight, original, order in zip(weights, originals, orders, strict=True):
                     added = noise * torch.randn(original.numel(), generator=stream)
                     drawn = torch.rand(original.numel(), generator=stream) < share

@@ -11,14 +11,14 @@ from torch import Tensor
 from adapterbook.errors import InputError
 from adapterbook.methods.base import generator
 from adapterbook.methods.bridge import method_of
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.learner import Learner
 
 _DRAWS = 20
 
 
-def privacy(runs: Sequence[Trained], sizes: Sequence[int], rows: int = 100) -> dict[str, Any]:
+def privacy(run: Trained, sizes: Sequence[int], rows: int = 100) -> dict[str, Any]:
     """Guess that an example is a member if its features, in all layers, lie near the means.
 
     Each task has the AUC of that guess, between its training rows and up to ``rows`` held-out rows
@@ -26,11 +26,9 @@ def privacy(runs: Sequence[Trained], sizes: Sequence[int], rows: int = 100) -> d
     plain mean of that many training rows, averaged over draws. ``informed`` is for an attacker who
     also knows the mean of other held-out rows, and asks which way the stored one leans from it.
     """
-    need(runs, 1, 1)
-    (run,) = runs
     if run.spec.method.name != "pfd":
         raise InputError(f"The privacy study reads PFD's means, not {run.spec.method.name}.")
-    learner = saved.reopen(run.adapter, run.spec.device)
+    learner = run.reopen()
     data = run.spec.data.but(max_validation=2 * rows)
     stream = generator(run.spec.seed, "members")
     found: dict[str, Any] = {"stored": [], "informed": [], "by_size": []}

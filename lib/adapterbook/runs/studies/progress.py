@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import adapterbook as ab
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 
 
 def progress(runs: Sequence[Trained]) -> dict[str, list[float]]:
     """At each snapshot, score the first run alone, pruned, and fused with the second."""
-    need(runs, 2, 2)
     bench, steps = Bench(runs[0]), list(runs[0].snapshots())
     found: dict[str, list[float]] = {"steps": [*steps], "alone": [], "pruned": [], "fused": []}
     for step in steps:

@@ -3,15 +3,14 @@
 from collections.abc import Sequence
 
 import adapterbook as ab
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 
 
 def pruning(
-    runs: Sequence[Trained], keep: Sequence[str] = (), sparsity: Sequence[float] = ()
+    run: Trained, keep: Sequence[str] = (), sparsity: Sequence[float] = ()
 ) -> dict[str, float]:
     """Score the adapter under each pattern in ``keep``, and at each ``sparsity``."""
-    need(runs, 1, 1)
-    bench, scores = Bench(runs[0]), {}
+    bench, scores = Bench(run), {}
     for pattern in keep:
         ab.prune(bench.model, pattern)
         scores[pattern] = bench.take("pruned")

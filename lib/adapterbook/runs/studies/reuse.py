@@ -1,25 +1,21 @@
 """How much of SD-LoRA's new direction the old ones could have supplied."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of
-from adapterbook.runs.studies.bench import Trained, need
-from adapterbook.runs.training import saved
+from adapterbook.runs.studies.bench import Trained
 
 
-def reuse(runs: Sequence[Trained]) -> dict[str, Any]:
+def reuse(run: Trained) -> dict[str, Any]:
     """Fit the open term by the closed directions, at each snapshot after the first task.
 
     For each of ``steps``, ``size`` is the term's norm over all layers, and ``residual`` is the
     share of that norm which the best fit leaves.
     """
-    need(runs, 1, 1)
-    (run,) = runs
     if run.spec.method.name != "sd_lora":
         raise InputError(f"The reuse study reads SD-LoRA's directions, not {run.spec.method.name}.")
-    learner = saved.reopen(run.adapter, run.spec.device)
+    learner = run.reopen()
     method = method_of(learner.model)
     found: dict[str, list[float]] = {"steps": [], "residual": [], "size": []}
     for step, folder in run.snapshots().items():

@@ -1,12 +1,12 @@
 """A trained PFD model under other ways to route."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 from typing import Any
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.pfd_tasks import routing
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 from adapterbook.runs.training.evaluation import evaluate
 from adapterbook.runs.training.probes import mean_routes
 
@@ -14,7 +14,7 @@ _FREE = ("similarity", "top_k", "top_p", "temperature")
 
 
 def routes(
-    runs: Sequence[Trained],
+    run: Trained,
     variants: Mapping[str, Mapping[str, Any]] | None = None,
     watch: bool = False,
 ) -> dict[str, Any]:
@@ -24,10 +24,9 @@ def routes(
     ``force``: ``uniform``, ``random`` or ``true_task``. With ``watch``,
     ``weights[layer][task][block]`` is the mean weight that a task's prompts give to a block.
     """
-    need(runs, 1, 1)
-    if runs[0].spec.method.name != "pfd":
-        raise InputError(f"The routes study reads PFD, not {runs[0].spec.method.name}.")
-    bench = Bench(runs[0])
+    if run.spec.method.name != "pfd":
+        raise InputError(f"The routes study reads PFD, not {run.spec.method.name}.")
+    bench = Bench(run)
     found: dict[str, Any] = {"weights": mean_routes(bench.learner, bench.exams)} if watch else {}
     config = bench.model.active_peft_config
     trained, found["scores"] = {name: getattr(config, name) for name in _FREE}, {}

@@ -1,15 +1,14 @@
 """Who does the work in one adapter."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import adapterbook as ab
-from adapterbook.runs.studies.bench import Bench, Trained, need
+from adapterbook.runs.studies.bench import Bench, Trained
 from adapterbook.runs.training.evaluation import evaluate
 
 
 def shapley(
-    runs: Sequence[Trained],
+    run: Trained,
     players: Literal["block", "module"] = "block",
     method: Literal["permutation", "multilinear", "exact"] = "permutation",
     evaluations: int = 200,
@@ -17,15 +16,14 @@ def shapley(
     at: float = 1.0,
 ) -> dict[str, Any]:
     """Share out the score on at most ``rows`` rows, after a share ``at`` of the run's steps."""
-    need(runs, 1, 1)
-    bench = Bench(runs[0], rows)
-    bench.model.set_adapter(*bench.load([runs[0].at(at)]))
+    bench = Bench(run, rows)
+    bench.model.set_adapter(*bench.load([run.at(at)]))
     found = ab.shapley_values(
         bench.model,
         lambda: evaluate(bench.learner, bench.exams)[1],
         players=players,
         method=method,
         evaluations=evaluations,
-        seed=runs[0].spec.seed,
+        seed=run.spec.seed,
     )
     return {name: getattr(found, name) for name in ("values", "errors", "full", "empty")}

@@ -1,6 +1,5 @@
 """The mean of several runs' weights, which any method that merges allows."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -8,7 +7,7 @@ from torch import Tensor
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules, saved_modules
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.evaluation import Exam, evaluate
 from adapterbook.runs.training.learner import Problem
@@ -20,7 +19,6 @@ def soup(runs: Sequence[Trained]) -> dict[str, float]:
 
     Heads are averaged too. For LoRA this is the ensemble of :func:`adapterbook.merge`.
     """
-    need(runs, 2, math.inf)
     tasks, mean = saved.tasks_of(runs[0].spec), dict[str, Tensor]()
     for run in runs:
         # In bf16, the merged weights would round the update away.

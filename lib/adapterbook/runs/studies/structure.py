@@ -12,7 +12,7 @@ from adapterbook.methods.adamss import with_bias
 from adapterbook.methods.base import generator
 from adapterbook.methods.svd import truncated_svd
 from adapterbook.methods.targets import find_targets
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.models import load_base
 
@@ -21,7 +21,7 @@ _POINTS, _PIXELS = 24, 48
 
 @torch.no_grad()
 def structure(
-    runs: Sequence[Trained],
+    run: Trained,
     thresholds: Sequence[float],
     targets: Sequence[str] = ("query",),
     basis_rank: int = 100,
@@ -36,8 +36,6 @@ def structure(
     of rows that lie in the commonest group of their attention head. The first layer also has a
     ``picture`` of Z, sorted by group, in thousandths.
     """
-    need(runs, 1, 1)
-    (run,) = runs
     task = saved.tasks_of(run.spec)[0]
     model = load_base(run.spec.model, task.kind, task.labels).model
     found: dict[str, list[dict[str, Any]]] = {"pretrained": [], "gaussian": []}

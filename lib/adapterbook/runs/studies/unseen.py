@@ -1,21 +1,20 @@
 """A trained model on tasks that it has never met."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from adapterbook.data import scoring
 from adapterbook.errors import InputError
-from adapterbook.runs.studies.bench import Trained, need
+from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
 
 
-def unseen(runs: Sequence[Trained], data: dict[str, Any]) -> dict[str, Any]:
+def unseen(run: Trained, data: dict[str, Any]) -> dict[str, Any]:
     """Give the ``scores`` and ``floors`` on the tasks of other ``data``: changes to the run's."""
-    need(runs, 1, 1)
-    (run,) = runs
+    if {"cue", "beams"} & set(data):
+        raise InputError("A model keeps the cue and the beams of its run. Leave them out of data.")
     spec = run.spec.but(data=run.spec.data.but(**data))
-    tasks, learner = saved.tasks_of(spec), saved.reopen(run.adapter, run.spec.device)
+    tasks, learner = saved.tasks_of(spec), run.reopen()
     if {learner.kind, *(task.kind for task in tasks)} != {"generation"}:
         raise InputError("Only a model that answers in text can be asked about other tasks.")
     learner.spec = spec

@@ -1,20 +1,19 @@
 """The rank and the size of what training changed."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from adapterbook.analysis.spectra import effective_rank, eigenspace_overlap
 from adapterbook.methods.targets import block_of
-from adapterbook.runs.studies.bench import Trained, need
-from adapterbook.runs.training import probes, saved
+from adapterbook.runs.studies.bench import Trained
+from adapterbook.runs.training import probes
 
 #: The bins of the histogram, as powers of ten. The outer two take whatever lies beyond them.
 EDGES = torch.linspace(-7, 1, 33)
 
 
-def update(runs: Sequence[Trained], every: int = 1, directions: int = 128) -> dict[str, Any]:
+def update(run: Trained, every: int = 1, directions: int = 128) -> dict[str, Any]:
     """Describe the change to each projection, in every so-many blocks.
 
     ``layers`` has each one's effective ``rank``, the most that it could be (``full_rank``), its
@@ -22,8 +21,7 @@ def update(runs: Sequence[Trained], every: int = 1, directions: int = 128) -> di
     after. ``counts`` is a histogram of the changed entries' sizes, between the powers of ten in
     ``edges``, and ``unchanged`` counts the rest.
     """
-    need(runs, 1, 1)
-    learner = saved.reopen(runs[0].adapter, runs[0].spec.device)
+    learner = run.reopen()
 
     def pick(names: list[str]) -> list[str]:
         blocks = list(dict.fromkeys(map(block_of, names)))[::every]

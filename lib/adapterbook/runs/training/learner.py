@@ -178,15 +178,12 @@ class Learner:
         """Yield batches of the examples' inputs, without their answers, in no set order."""
         return (batch for _, batch in self._batches(examples))
 
-    @torch.no_grad()
     def _read_by(self, layer: nn.Module, net: nn.Module, examples: Examples) -> Tensor:
+        def read(batch: Batch) -> Tensor:
+            return features.read_by(layer, net, batch)[0].to("cpu", copy=True)
+
         net.eval()
-        found: dict[int, Tensor] = {}
-        with self._autocast():
-            for picked, batch in self._batches(examples):
-                read = features.read_by(layer, net, batch)[0].to("cpu", copy=True)
-                found.update(zip(picked, read, strict=True))
-        return torch.stack([found[at] for at in range(len(found))])
+        return torch.stack(self._each(examples, read))
 
     def encode(self, rows: Dataset) -> Examples:
         """Do, once, all the work on a split that does not depend on what is trained."""

@@ -15,7 +15,7 @@ from adapterbook.data.cutting import sample
 from adapterbook.data.hashing import describe
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
-from adapterbook.runs.outcome import Outcome
+from adapterbook.runs.outcome import Outcome, rounded
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, probes, process, saved
 from adapterbook.runs.training.checkpoints import Checkpoints, History
@@ -163,7 +163,7 @@ class _Run:
     def _on_step(self, step: int, logs: dict[str, Any], optimizer: Optimizer) -> None:
         history, steps = self.history, self.learner.steps
         history.step = step
-        history.logs.append({name: _number(value) for name, value in logs.items()})
+        history.logs.append({name: rounded(value) for name, value in logs.items()})
         count = self.spec.training.snapshots
         if count and step * count // steps > (step - 1) * count // steps and not process.ranks()[0]:
             self.learner.save_weights(self.workdir / "snapshots" / str(history.task * steps + step))
@@ -197,10 +197,3 @@ class _Run:
         if len(self.tasks) > 1:
             curves |= {"scores": self.history.scores, "overall": self.history.overall}
         return curves
-
-
-def _number(value: Any) -> Any:
-    """Keep six digits, which keeps records small. JSON has no place for what is not finite."""
-    if not isinstance(value, float):
-        return value
-    return float(f"{value:.6g}") if math.isfinite(value) else None
