@@ -24,26 +24,6 @@ def _check(scores: Scores, least: int = 1, per_task: Sequence[float] | None = No
         raise InputError(f"There are {len(scores)} tasks, but {len(per_task)} values for them.")
 
 
-def acc(scores: Scores, sizes: Sequence[int] | None = None) -> float:
-    """Acc: the accuracy after the last task, pooled over test sets of these ``sizes``.
-
-    Without ``sizes``, all tasks count equally.
-    """
-    _check(scores, per_task=sizes)
-    return fmean(scores[-1], sizes)
-
-
-def aaa(scores: Scores, sizes: Sequence[int] | None = None) -> float:
-    """AAA, average anytime accuracy: the mean of Acc as it stood after each task."""
-    _check(scores, per_task=sizes)
-    return fmean(fmean(row, sizes and sizes[: len(row)]) for row in scores)
-
-
-def ap(scores: Scores) -> float:
-    """AP, average performance: the mean over tasks of the final score."""
-    return acc(scores)
-
-
 def forgetting(scores: Scores) -> list[float]:
     """For each task but the last: its best score before the last task, minus its final score.
 

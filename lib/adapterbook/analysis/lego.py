@@ -9,10 +9,10 @@ import math
 from collections.abc import Sequence
 
 import torch
-from sklearn.cluster import KMeans
 from torch import Tensor
 
 from adapterbook.analysis.adapters import Factors
+from adapterbook.methods.subspaces import kmeans
 
 
 def lego(parts: Sequence[Factors], clusters: int | None, seed: int) -> tuple[Tensor, Tensor]:
@@ -22,8 +22,8 @@ def lego(parts: Sequence[Factors], clusters: int | None, seed: int) -> tuple[Ten
     clusters = clusters or round(2 * rank)
     if clusters < len(units):
         clusters = min(clusters, len(units.unique(dim=0)))
-        labels = KMeans(clusters, n_init=4, random_state=seed).fit_predict(units.numpy())
-        units = torch.stack([_centroid(units[labels == label]) for label in sorted(set(labels))])
+        labels = kmeans(units, clusters, seed)
+        units = torch.stack([_centroid(units[labels == label]) for label in labels.unique()])
     d_in = parts[0].down.shape[1]
     return units[:, :d_in], math.sqrt(rank / len(units)) * units[:, d_in:].T
 

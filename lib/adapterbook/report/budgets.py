@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from adapterbook.report import sections
-from adapterbook.report.intervals import Estimate, paired
+from adapterbook.report.intervals import Estimate
 from adapterbook.report.published import published
 from adapterbook.report.style import title
 from adapterbook.runs import Record
@@ -32,11 +32,7 @@ def mean_size(record: Record) -> float:
 
 def gap(tasks: Tasks, first: str, second: str) -> Estimate:
     """Estimate one label's mean score over the tasks less another's, on the seeds they share."""
-    each = []
-    for runs in tasks.values():
-        count = min(len(runs[first]), len(runs[second]))
-        each.append(paired(runs[first][:count], runs[second][:count]))
-    return sections.mean_of(*each)
+    return sections.mean_of(*(sections.gap(runs, first, second) for runs in tasks.values()))
 
 
 def _over_tasks(tasks: Tasks) -> dict[str, np.ndarray]:

@@ -60,7 +60,8 @@ class Benchmark(Frozen):
             fields = json.loads(stored[name].read_bytes())
         except ValueError:
             raise InputError(f"{stored[name]} is damaged. Run that benchmark again.") from None
-        check_format(fields.get("format"), FORMAT, stored[name])
+        if isinstance(fields, dict):
+            check_format(fields.get("format"), FORMAT, stored[name])
         return validated(cls, fields, stored[name])
 
     def write(self, folder: Path) -> None:

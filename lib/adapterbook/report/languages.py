@@ -1,6 +1,6 @@
 """What the chapters on sequences of language tasks share: their runs, metrics and tables."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -10,11 +10,11 @@ import pandas as pd
 from adapterbook.analysis import continual
 from adapterbook.data.sources import members
 from adapterbook.report import sections, sequences
-from adapterbook.report.intervals import Estimate, paired
+from adapterbook.report.intervals import Estimate
+from adapterbook.report.sections import Runs
 from adapterbook.report.tables import summary
 from adapterbook.runs import Lab, Record, Spec, Tuning
 
-Runs = Mapping[str, Sequence[Record]]
 #: What differs in the protocol between two orders of the same tasks.
 ORDER = ("dataset", "fingerprint", "split_hash", "task_order", "metric")
 bwt = sequences.measure("scores", continual.bwt)
@@ -67,12 +67,9 @@ def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
     return specs
 
 
-def gap(
-    runs: Runs, first: str, second: str, value: Callable[[Record], float] | None = None
-) -> Estimate:
-    """Estimate one label less another, on the seeds that they share."""
-    count = min(len(runs[first]), len(runs[second]))
-    return paired(runs[first][:count], runs[second][:count], value, vary=ORDER)
+def gap(runs: Runs, first: str, second: str) -> Estimate:
+    """Estimate one label less another, where seeds may take the tasks in different orders."""
+    return sections.gap(runs, first, second, ORDER)
 
 
 def in_order(runs: Runs, order: str) -> dict[str, list[Record]]:

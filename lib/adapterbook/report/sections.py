@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
 from adapterbook.report.glue import glue
-from adapterbook.report.intervals import Estimate, verdict
+from adapterbook.report.intervals import Estimate, paired, verdict
 from adapterbook.report.style import colour, title
-from adapterbook.runs import Record, Tuning
+from adapterbook.runs import Lab, Record, Tuning
+from adapterbook.runs.places import book_root
+from adapterbook.runs.settings import Settings, load_settings, settings_file
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+#: Records by label.
+Runs = Mapping[str, Sequence[Record]]
 #: One value for each seed, by label.
 Values = Mapping[str, Sequence[float] | np.ndarray]
 #: Other words for :func:`glue_gap`: for a level, such as a loss, and for an amount.
@@ -24,7 +28,7 @@ ABOVE = ("above", "below", "not clearly above or below")
 MORE = ("more than", "less than", "not clearly more or less than")
 
 
-def first(runs: Mapping[str, Sequence[Record]], count: int) -> dict[str, list[Record]]:
+def first(runs: Runs, count: int) -> dict[str, list[Record]]:
     """Keep each label's first seeds."""
     return {label: list(records[:count]) for label, records in runs.items()}
 
@@ -39,12 +43,18 @@ def found(record: Record, *path: str | int) -> Any:
     return value
 
 
-def values(runs: Mapping[str, Sequence[Record]], *path: str | int) -> dict[str, np.ndarray]:
+def values(runs: Runs, *path: str | int) -> dict[str, np.ndarray]:
     """Return each record's score or, given a path, that result of its study."""
     return {
         label: np.array([found(record, *path) if path else record.score for record in records])
         for label, records in runs.items()
     }
+
+
+def gap(runs: Runs, one: str, other: str, vary: Collection[str] = ()) -> Estimate:
+    """Estimate one label's score less another's, on the seeds that they share."""
+    count = min(len(runs[one]), len(runs[other]))
+    return paired(runs[one][:count], runs[other][:count], vary=vary)
 
 
 def mean_of(*estimates: Estimate) -> Estimate:
@@ -63,14 +73,29 @@ def glue_gap(
     glue(f"{key}_gap", gap)
 
 
-def glue_tuning(key: str, tuned: Mapping[str, Tuning]) -> None:
-    """Glue ``KEY_trials``, the rates that a method tried, and ``KEY_edges``, where the best lay."""
-    trained = {label: tuning for label, tuning in tuned.items() if tuning.base.training.steps}
+def glue_tuning(key: str, tuned: Mapping[str, Tuning | Mapping[str, Tuning]]) -> None:
+    """Glue ``KEY_trials``, the rates that a method tried, and ``KEY_edges``, where the best lay.
+
+    The tunings come by label, or by where they were made and then by label.
+    """
+    every = {}
+    for name, each in tuned.items():
+        if isinstance(each, Tuning):
+            every[name] = each
+        else:
+            every |= {f"{title(label)} on {name}": tuning for label, tuning in each.items()}
+    trained = {label: tuning for label, tuning in every.items() if tuning.base.training.steps}
     counts = sorted({len(tuning.trials) for tuning in trained.values()})
     edges = [title(label) for label, tuning in trained.items() if tuning.at_edge]
     glue(f"{key}_trials", " or ".join(map(str, counts)))
     where = f"lay at an edge of its grid for {', '.join(edges)}"
     glue(f"{key}_edges", where if edges else "never lay at an edge")
+
+
+def set_up(lab: Lab, about: Callable[[Settings], Mapping[str, Any]]) -> pd.DataFrame:
+    """Tabulate a description of a chapter's settings, beside that of its paper scale."""
+    theirs = load_settings(settings_file(book_root(), lab.chapter), "paper")
+    return pd.DataFrame({"Here": about(lab.settings), "The paper scale": about(theirs)})
 
 
 def means(columns: Mapping[str, Values], form: str = ".1f") -> pd.DataFrame:
@@ -86,7 +111,7 @@ def means(columns: Mapping[str, Values], form: str = ".1f") -> pd.DataFrame:
     return pd.DataFrame(cells).fillna("-")
 
 
-def shades(runs: Mapping[str, Sequence[Record]]) -> dict[str, str]:
+def shades(runs: Runs) -> dict[str, str]:
     """Return each label's colour."""
     return {label: colour(label, records[0].spec.method.name) for label, records in runs.items()}
 

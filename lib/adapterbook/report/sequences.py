@@ -14,13 +14,13 @@ from adapterbook.analysis import continual
 from adapterbook.report import sections
 from adapterbook.report.plots import plot_curves
 from adapterbook.report.published import published
+from adapterbook.report.sections import Runs
 from adapterbook.report.tables import summary
 from adapterbook.runs import Lab, Record, Spec, Tuning
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-Runs = Mapping[str, Sequence[Record]]
 #: What differs in the protocol when the same rows are cut into another number of tasks.
 CUT = ("fingerprint", "split_hash", "task_order")
 #: What is measured of some methods' final runs, beside the cost of a prediction.

@@ -1,15 +1,13 @@
 """What the chapters on word problems share: their tables."""
 
-from collections.abc import Mapping, Sequence
-
 import numpy as np
 import pandas as pd
 
 from adapterbook.report import sections
+from adapterbook.report.sections import Runs
 from adapterbook.report.tables import summary
 from adapterbook.runs import Record
 
-Runs = Mapping[str, Sequence[Record]]
 NAMES = {
     "multiarith": "MultiArith",
     "gsm8k": "GSM8K",
