@@ -26,6 +26,8 @@ common:
     # For the sections in `together`.
     pfd: {options: *lora}
     SD-LoRA with CoTo: {name: sd_lora, training: {gated: true}}
+    SD-LoRA from zero: {name: sd_lora, training: {zero_rows: true}}
+    One LoRA from zero: {name: lora, options: *lora, training: {zero_rows: true}}
   extra:
     families:
       Frozen features: [frozen, class_means, aper, ranpac, ease]
@@ -129,6 +131,8 @@ paper:
     One decoupled LoRA: *sgd
     pfd: *sgd
     SD-LoRA with CoTo: *sgd
+    SD-LoRA from zero: *sgd
+    One LoRA from zero: *sgd
     full: {training: {optimizer: sgd, weight_decay: 2e-4}}
     aper: &bottleneck
       training: &small
