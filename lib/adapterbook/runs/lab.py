@@ -245,8 +245,9 @@ class Lab:
 
             settings = self.settings
             model = Path(settings.model).name if os.path.isabs(settings.model) else settings.model
+            data = settings.data.name.replace("+", " + ")  # so that a sequence can wrap
             line = (
-                f"Scale: {self.scale}. Model: {model}. Data: {settings.data.name}. "
+                f"Scale: {self.scale}. Model: {model}. Data: {data}. "
                 f"Seeds: {settings.seeds}. Device: {self.device}."
             )
             shown = {"text/plain": line, "text/markdown": line}
