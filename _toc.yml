@@ -39,6 +39,11 @@ parts:
       - file: notebooks/sd_lora/ablations
       - file: notebooks/sd_lora/efficient
       - file: notebooks/sd_lora/why
+  - caption: PFD
+    chapters:
+      - file: notebooks/pfd/method
+      - file: notebooks/pfd/ablations
+      - file: notebooks/pfd/cost
   - caption: Guides
     chapters:
       - file: book/reading
