@@ -8,6 +8,7 @@ from scipy import stats
 from adapterbook import report
 from adapterbook.errors import InputError
 from adapterbook.report import Estimate, style
+from adapterbook.report.claims import as_text
 from adapterbook.runs.registry import METHODS
 from toy_book import record
 
@@ -82,12 +83,19 @@ def test_the_detectable_effect_is_found_four_times_in_five(seeds):
         ([-3, 0, 3], "within", 1, "inconclusive"),
         ([0, 2, 4], ">", 0, "inconclusive"),
         ([0, 0, 0], ">", 0, "inconclusive"),
+        ([0.1 + 0.2 - 0.3] * 3, ">", 0, "inconclusive"),
         ([5], ">", 0, "inconclusive"),
         ([5, 6], None, 0, "descriptive"),
     ],
 )
 def test_verdicts(values, expect, bound, expected):
     assert report.verdict(Estimate(values), expect, bound) == expected
+
+
+def test_the_list_of_claims_prints_an_effect_at_the_size_of_its_interval():
+    row = {"id": "a", "verdict": "inconclusive", "seeds": 4, "notebook": "b"}
+    text = as_text([row | {"effect": 1.8e-15, "interval": [-3.63, 3.63]}])
+    assert text.splitlines()[1].split()[2:6] == ["+0.0", "-3.6", "to", "+3.6"]
 
 
 def test_a_claim_has_no_verdict_at_smoke_scale_and_must_follow_its_test(monkeypatch):

@@ -8,7 +8,7 @@ from typing import Any
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.report.glue import glue
-from adapterbook.report.intervals import Estimate, Expect, verdict
+from adapterbook.report.intervals import Estimate, Expect, signed, verdict
 from adapterbook.runs.files import check_format
 from adapterbook.runs.places import book_root, own_folder
 from adapterbook.runs.settings import SCALES
@@ -113,8 +113,8 @@ def as_text(rows: Sequence[dict[str, Any]]) -> str:
     """Lay claims out in columns, with a count of each verdict."""
     lines = [["id", "verdict", "effect", "interval", "seeds", "notebook"]]
     for row in rows:
-        effect = "-" if row["effect"] is None else f"{row['effect']:+.3g}"
-        interval = "{:+.3g} to {:+.3g}".format(*row["interval"]) if row["interval"] else "-"
+        effect = "-" if row["effect"] is None else signed(row["effect"], row["interval"])
+        interval = " to ".join(signed(end, row["interval"]) for end in row["interval"] or ()) or "-"
         rest = (str(row[key] or "-") for key in ("seeds", "notebook"))
         lines.append([row["id"], row["verdict"], effect, interval, *rest])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]

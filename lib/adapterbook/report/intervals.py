@@ -141,7 +141,9 @@ def verdict(estimate: Estimate, expect: Expect, bound: float = 0.0) -> Verdict:
         raise InputError("A test of 'within' needs a margin. Pass a bound above zero.")
     if estimate.interval is None:
         return "inconclusive"
-    (low, high), (start, end) = estimate.interval, regions[expect]
+    # Equal scores that were summed in another order differ in their last digits.
+    low, high = (round(edge, 12) for edge in estimate.interval)
+    start, end = regions[expect]
     if start < low and high < end:
         return "supported"
     return "contradicted" if high < start or low > end else "inconclusive"
