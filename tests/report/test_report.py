@@ -3,6 +3,7 @@ import math
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
+from myst_nb.core.variables import format_plain_text
 from scipy import stats
 
 from adapterbook import report
@@ -96,6 +97,17 @@ def test_the_list_of_claims_prints_an_effect_at_the_size_of_its_interval():
     row = {"id": "a", "verdict": "inconclusive", "seeds": 4, "notebook": "b"}
     text = as_text([row | {"effect": 1.8e-15, "interval": [-3.63, 3.63]}])
     assert text.splitlines()[1].split()[2:6] == ["+0.0", "-3.6", "to", "+3.6"]
+
+
+@pytest.mark.parametrize(
+    ("value", "form", "printed"),
+    [("262,144", "", "262,144"), ("+0.50", "", "+0.50"), (np.float64(0.984), ".0%", "98%")],
+)
+def test_the_book_prints_a_glued_value_as_it_was_given(monkeypatch, value, form, printed):
+    shown = []
+    monkeypatch.setattr("IPython.display.display", lambda data, **_: shown.extend(data.values()))
+    report.glue("key", value)
+    assert format_plain_text(shown[0], form) == printed
 
 
 def test_a_claim_has_no_verdict_at_smoke_scale_and_must_follow_its_test(monkeypatch):

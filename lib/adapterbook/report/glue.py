@@ -15,4 +15,6 @@ def glue(key: str, value: Any) -> None:
     if hasattr(value, "item"):  # a NumPy scalar would be stored as np.float64(...)
         value = value.item()
     metadata = {"scrapbook": {"name": key, "mime_prefix": _PREFIX}}
-    display({f"{_PREFIX}text/plain": str(value)}, raw=True, metadata=metadata)
+    # The book reads this as a literal if it can, so a bare 262,144 would print as a tuple.
+    text = repr(value) if isinstance(value, str) else str(value)
+    display({f"{_PREFIX}text/plain": text}, raw=True, metadata=metadata)
