@@ -1,9 +1,11 @@
 """The built book, in a browser that may fetch nothing but the book."""
 
+import re
 import shutil
 import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -68,7 +70,7 @@ def test_a_reader_finds_a_verdict_its_chapter_and_a_word(address):
         expect(page.locator("#search-results a[href*='coto/inside.html']").first).to_be_visible()
 
         page.set_viewport_size(PHONE)
-        for name in ("book/index", "book/claims", "notebooks/coto/method"):
+        for name in ("book/index", *re.findall(r"file: (\S+)", Path("_toc.yml").read_text())):
             page.goto(f"{address}/{name}.html")
             assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], name
     assert lost == []
