@@ -43,6 +43,7 @@ parts:
     chapters:
       - file: notebooks/pfd/method
       - file: notebooks/pfd/ablations
+      - file: notebooks/pfd/combining
       - file: notebooks/pfd/cost
   - caption: Guides
     chapters:
