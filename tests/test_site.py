@@ -1,5 +1,6 @@
-"""The built book, in a browser that may fetch nothing but the book."""
+"""The built book, in a browser that may fetch nothing but the book, and the README's picture."""
 
+import json
 import re
 import shutil
 import threading
@@ -8,10 +9,12 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
+from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from adapterbook import book
 from adapterbook.report.claims import collect
+from toy_book import CHECKOUT
 
 BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
@@ -74,3 +77,11 @@ def test_a_reader_finds_a_verdict_its_chapter_and_a_word(address):
             page.goto(f"{address}/{name}.html")
             assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], name
     assert lost == []
+
+
+def test_the_readmes_picture_shows_the_present_verdicts(tmp_path, monkeypatch):
+    monkeypatch.chdir(CHECKOUT)
+    with Image.open(CHECKOUT / ".github" / "verdicts.png") as picture:
+        drawn = json.loads(picture.info["Description"])
+    present = {claim["id"]: claim["verdict"] for claim in collect(tmp_path)}
+    assert drawn == present, "Run `python .github/verdicts.py`."
