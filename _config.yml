@@ -24,3 +24,5 @@ sphinx:
     html_theme_options:
       navbar_persistent: []  # or there are two search boxes
     myst_heading_anchors: 3
+    nb_code_prompt_hide: Hide the code
+    nb_code_prompt_show: Show the code
