@@ -42,7 +42,7 @@ cpu:
       QNLI:
         model: cross-encoder/ms-marco-MiniLM-L6-v2
         data: {name: glue/qnli, max_length: 64, max_eval: 300}
-        training: {steps: 120, batch_size: 8, warmup: 0.06}
+        training: {steps: 120, batch_size: 8, warmup: 0.06, clip: 1.0}
       Arithmetic:
         model: HuggingFaceTB/SmolLM2-135M
         data:
