@@ -58,7 +58,6 @@ smoke:
     ranks: [2]
     sizes: [2]
     half: [0]
-    decoder: {model: tiny/llama}
 
 cpu:
   model: google-t5/t5-small
@@ -88,14 +87,9 @@ cpu:
     unseen: {max_eval: 40, max_instruction_length: 128, max_length: 192, max_answer_length: 20}
     # The half of the encoder's layers that route.
     half: [0, 2, 4]
-    decoder:
-      model: HuggingFaceTB/SmolLM2-135M
-      data: {name: long_sequence/sst2+long_sequence/agnews+long_sequence/qqp, max_eval: 40}
-      training: {steps: 24}
 
-# The settings of SAPT's scripts for T5-Large, and of PFD's for LLaMA. They count epochs, and stop each
-# task at its best. Here every task has the steps of a typical one, and ends at its last. The short
-# sequence is ours. The decoder has one of the authors' models, on one order of SuperNI.
+# The settings of SAPT's scripts for T5-Large. They count epochs, and stop each task at its best. Here
+# every task has the steps of a typical one, and ends at its last. The short sequence is ours.
 paper:
   model: google-t5/t5-large
   precision: bf16
@@ -109,8 +103,3 @@ paper:
       Long Sequence: {options: {r: 8}}
       SuperNI: {training: {steps: 2500}}
     half: [0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22]
-    decoder:
-      model: meta-llama/Llama-2-7b-chat-hf
-      data: {name: superni/order_1, max_length: 896}
-      training: {steps: 1250, accumulate: 8, checkpointing: true}
-      rates: [2.5e-5, 5e-5, 1e-4]

@@ -14,12 +14,14 @@ from adapterbook.runs.settings import load_settings, settings_file
 from adapterbook.runs.training import train
 from toy_book import CHECKOUT
 
+SUMS = {"name": "generated/sums/0+generated/sums/1", "max_answer_length": 2}
 #: For each chapter, a model, and what replaces the sizes that a tiny one cannot have.
 STAND_INS = {
     "lift": ("tiny/llama", {"max_answer_length": 3}),
     "adamss/mathematics": ("tiny/llama", {"max_answer_length": 3}),
     "adamss/glue": ("tiny/roberta", {"name": "generated/pairs"}),
-    "pfd": ("tiny/t5", {"name": "generated/sums/0+generated/sums/1", "max_answer_length": 2}),
+    "pfd": ("tiny/t5", SUMS),
+    "pfd/decoder": ("tiny/llama", SUMS),
     "adamss": ("tiny/vit", {"name": "generated/images"}),
 }
 RECIPES = [
@@ -50,7 +52,8 @@ def test_a_recipe_trains(chapter, label, word_problems, tmp_path, monkeypatch):
     monkeypatch.setenv("ADAPTERBOOK_DATA", str(word_problems))
     model, data = STAND_INS[chapter]
     lab = Lab(chapter, scale="paper", model=model, steps=2, device="cpu", results_dir=tmp_path)
-    spec = lab.spec(label, data={"max_eval": 2, **data}, training={"batch_size": 4}, split="test")
+    batch = {"batch_size": max(4, lab.settings.training.accumulate)}
+    spec = lab.spec(label, data={"max_eval": 2, **data}, training=batch, split="test")
     if spec.method.name == "pissa":  # an SVD has no more terms than the layer is wide
         spec = spec.with_options(r=min(8, spec.method.options["r"]))
     outcome = train(spec, tmp_path)
