@@ -42,6 +42,8 @@ parts:
   - caption: PFD
     chapters:
       - file: notebooks/pfd/method
+      - file: notebooks/pfd/comparison
+      - file: notebooks/pfd/routing
       - file: notebooks/pfd/ablations
       - file: notebooks/pfd/combining
       - file: notebooks/pfd/cost
