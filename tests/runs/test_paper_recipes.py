@@ -9,7 +9,7 @@ from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
 from adapterbook.data.sources import SOURCES
 from adapterbook.data.suites import SUITES
-from adapterbook.runs import Lab
+from adapterbook.runs import Data, Lab
 from adapterbook.runs.settings import load_settings, settings_file
 from adapterbook.runs.training import train
 from toy_book import CHECKOUT
@@ -63,6 +63,23 @@ def test_a_recipe_trains(chapter, label, word_problems, tmp_path, monkeypatch):
     if spec.data.name in SUITES:
         assert len(outcome.probes["sets"]) == len(SUITES[spec.data.name].tests)
         assert outcome.metrics["answer_loss"] > 0
+
+
+@pytest.mark.parametrize(
+    ("name", "chapter"), [("Images", "adamss"), ("QNLI", "adamss/glue"), ("Arithmetic", "lift")]
+)
+def test_a_task_of_the_arena_trains(name, chapter, word_problems, tmp_path, monkeypatch):
+    monkeypatch.setenv("ADAPTERBOOK_ROOT", str(CHECKOUT))
+    monkeypatch.setenv("ADAPTERBOOK_DATA", str(word_problems))
+    model, data = STAND_INS[chapter]
+    lab = Lab("together/arena", scale="paper", model=model, device="cpu", results_dir=tmp_path)
+    task = {} if name == "Images" else lab.extra["tasks"][name]
+    training = task.get("training", {}) | {"steps": 2, "batch_size": 4}
+    spec = lab.spec("adamss", options={"r": 1}, training=training, split="test")
+    own = Data(**task["data"]) if task else spec.data
+    outcome = train(spec.but(data=own.but(max_eval=2, **data)), tmp_path)
+    assert (outcome.status, len(outcome.curves["loss"])) == ("finished", 2)
+    assert task.get("tune_by", "validation") in outcome.metrics
 
 
 @pytest.fixture(scope="module")
