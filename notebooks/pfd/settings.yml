@@ -83,10 +83,7 @@ cpu:
     benchmarks:
       # A whole matrix of scores takes 120 tests, so these have few questions.
       Long Sequence: {data: {max_eval: 24, max_validation: 64}}
-      SuperNI:
-        data: {max_eval: 16, max_validation: 48, max_answer_length: 20}
-        # The rivals that have not been run on it.
-        without: [Replay, "SAPT, no replay", sapt]
+      SuperNI: {data: {max_eval: 16, max_validation: 48, max_answer_length: 20}}
     unseen: {max_eval: 40, max_instruction_length: 128, max_length: 192, max_answer_length: 20}
     # The half of the encoder's layers that route.
     half: [0, 2, 4]
