@@ -46,7 +46,11 @@ parts:
       - file: notebooks/pfd/routing
       - file: notebooks/pfd/ablations
       - file: notebooks/pfd/combining
+      - file: notebooks/pfd/decoder
       - file: notebooks/pfd/cost
+  - caption: Beyond the papers
+    chapters:
+      - file: notebooks/together/recipe
   - caption: Guides
     chapters:
       - file: book/reading

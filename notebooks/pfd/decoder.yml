@@ -26,7 +26,8 @@ smoke:
   extra:
     penalties: {o_lora_adapter: {penalty: [0.5]}}
 
-# The limits and the schedule are those of `settings.yml`.
+# The limits and the schedule are those of `settings.yml`. In half the steps, a plain LoRA hardly
+# learnt the first task, by its validation scores.
 cpu:
   model: HuggingFaceTB/SmolLM2-135M
   data:
@@ -37,7 +38,7 @@ cpu:
     max_length: 64
     keep_end: 40
     max_answer_length: 6
-  training: {steps: 24, batch_size: 4, schedule: linear, clip: 1.0, dropout: false}
+  training: {steps: 48, batch_size: 4, schedule: linear, clip: 1.0, dropout: false}
   rates: [3e-4, 1e-3, 3e-3]
 
 # The settings of PFD's scripts, on one order of SuperNI. They count epochs, and stop each task at its
