@@ -50,6 +50,7 @@ parts:
       - file: notebooks/pfd/cost
   - caption: Beyond the papers
     chapters:
+      - file: notebooks/together/swapped
       - file: notebooks/together/recipe
   - caption: Guides
     chapters:
