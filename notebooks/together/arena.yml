@@ -1,5 +1,5 @@
 # Six methods on three tasks. Each scale is laid over `common`, and its own model and data are the
-# images'. The set-ups are those of the parts on AdaMSS and LIFT.
+# images'. The set-ups are those of the parts on AdaMSS and LIFT, with fewer word problems.
 format: 1
 
 common:
@@ -47,12 +47,12 @@ cpu:
         model: HuggingFaceTB/SmolLM2-135M
         data:
           name: suites/equations
-          max_train: 240
+          max_train: 120
           max_eval: 24
-          max_validation: 48
+          max_validation: 24
           max_length: 192
           max_answer_length: 28
-        training: {steps: 30, batch_size: 8, warmup: 0.03}
+        training: {steps: 30, batch_size: 4, warmup: 0.03}
         tune_by: answer_loss
 
 paper:
