@@ -50,7 +50,9 @@ parts:
       - file: notebooks/pfd/cost
   - caption: Beyond the papers
     chapters:
+      - file: notebooks/together/arena
       - file: notebooks/together/swapped
+      - file: notebooks/together/gates
       - file: notebooks/together/recipe
   - caption: Guides
     chapters:
