@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 from weakref import WeakSet
@@ -17,6 +18,7 @@ from adapterbook.methods.wrapping import Wrap
 
 #: The methods that have taken part in a forward pass with gradients since their last step.
 IN_TRAINING: "WeakSet[Driven]" = WeakSet()
+HALF = (torch.float16, torch.bfloat16)
 
 
 def matrix(layer: Any) -> Tensor:
@@ -27,6 +29,11 @@ def matrix(layer: Any) -> Tensor:
 def precise(tensor: Tensor) -> Tensor:
     """Return ``tensor`` in float32, or in float64 if it already is."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def at_least_float32(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """Make a module's ``to`` change the device alone, where it would also halve the precision."""
+    return lambda tensor: tensor.to(new.device) if (new := move(tensor)).dtype in HALF else new
 
 
 def generator(seed: int, name: str, step: int = 0) -> torch.Generator:
@@ -56,6 +63,8 @@ class Resizable(nn.Module):
     """A module whose ``resizable`` tensors take the shape of whatever is loaded into them."""
 
     resizable: ClassVar[tuple[str, ...]] = ()
+    #: Those of them that a file of format 1 lacks. They then load as empty.
+    since_format_2: ClassVar[tuple[str, ...]] = ()
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         mine = any(prefix + name in state for name in self._parameters)
@@ -64,6 +73,8 @@ class Resizable(nn.Module):
                 continue
             if not own.numel():  # Accelerate leaves empty tensors out of its checkpoints
                 state.setdefault(prefix + name, own)
+            elif name in self.since_format_2:
+                state.setdefault(prefix + name, own.new_empty(0))
             if (saved := state.get(prefix + name, own)).shape != own.shape:
                 own.data, own.grad = own.new_empty(saved.shape), None
         super()._load_from_state_dict(state, prefix, *args)
@@ -115,12 +126,7 @@ class Update(Resizable):
         return weight, base.bias if bias is None else base.bias + bias
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        def at_least_float32(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            is_half = moved.dtype in (torch.float16, torch.bfloat16)
-            return tensor.to(moved.device) if is_half else moved
-
-        return super()._apply(at_least_float32, recurse)
+        return super()._apply(at_least_float32(fn), recurse)
 
 
 @dataclass
@@ -178,6 +184,8 @@ class Method(Driven):
     mergeable: ClassVar[bool] = True
     #: Whether it can train under CoTo's gates.
     gateable: ClassVar[bool] = False
+    #: Whether what it stores is wrong for any other weights, even a fine-tuned copy of its base.
+    needs_its_base: ClassVar[bool] = False
 
     def __init__(self, config: Any, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         self.config, self.model, self.bases = config, model, bases
@@ -217,9 +225,13 @@ class Method(Driven):
     def end_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
         """See batches of a task's inputs, once a run has trained it. Only a baseline looks."""
 
-    def next_task(self, rank: int | None) -> None:
-        """Close the current task and open another."""
+    def next_task(self, rank: int | None) -> Tensor | None:
+        """Close the current task and open another. Return whatever :meth:`as_closed` needs."""
         raise NotImplementedError
+
+    def as_closed(self, closing: Tensor) -> AbstractContextManager[Any]:
+        """Compute, for a while, what the model did at the end of the task before."""
+        return nullcontext()
 
     def parameters(self) -> list[nn.Parameter]:
         return [p for update in self.updates.values() for p in update.parameters()]

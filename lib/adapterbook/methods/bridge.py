@@ -1,9 +1,9 @@
-"""The methods' place in PEFT. No other file touches PEFT's internals."""
+"""The methods' place in PEFT. Only this file, ``layers`` and ``files`` touch PEFT's internals."""
 
 import copy
 import re
-import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
 from pathlib import Path
@@ -19,24 +19,29 @@ from peft import (
 )
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper
-from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.methods.base import IN_TRAINING, Method, matrix
+from adapterbook.methods.base import HALF, Method, Resizable, matrix
 from adapterbook.methods.checkpointing import connect_checkpoints
-from adapterbook.methods.heads import GrowingHead
+from adapterbook.methods.files import (
+    PREFIX,
+    SKETCH,
+    UPDATE,
+    check_base,
+    check_fit,
+    check_weights,
+    sketch,
+)
+from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
+from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
-from adapterbook.methods.targets import find_heads, find_targets
+from adapterbook.methods.targets import check_experts, find_heads, find_targets, find_unloaded
 from adapterbook.methods.wrapping import Wrap
 
-FORMAT_VERSION = 1
-WEIGHTS_FILE = "adapter_model.safetensors"
-#: A saved tensor's key is ``PREFIX + module + UPDATE + tensor``.
-PREFIX, UPDATE = "base_model.model.", ".ab_update."
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FORMAT_VERSION = 2
+_FLOATS = (*HALF, torch.float32, torch.float64)
 
 
 @dataclass
@@ -45,14 +50,20 @@ class AdapterConfig(PeftConfig):
 
     target_modules: list[str] | str | None = None
     modules_to_save: list[str] | None = None
+    #: Those of ``modules_to_save`` that the base model drew at random. They are saved, not trained.
+    frozen_modules: list[str] | None = None
     format_version: Count = FORMAT_VERSION
     key: ClassVar[str]
+    #: What a config of format 1 meant by leaving out the fields that came later.
+    format_1: ClassVar[dict[str, Any]] = {}
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = self.key
         check_fields(self, skip=frozenset(field.name for field in fields(PeftConfig)))
         self.check_kwargs(format_version=self.format_version)
+        if self.format_version == 1:
+            vars(self).update(self.format_1, frozen_modules=[], format_version=FORMAT_VERSION)
 
     @classmethod
     def check_kwargs(cls, **saved: Any) -> dict[str, Any]:
@@ -66,80 +77,8 @@ class AdapterConfig(PeftConfig):
     @classmethod
     def from_pretrained(cls, path: Any, subfolder: str | None = None, **kwargs: Any) -> Any:
         """Read a saved config, having checked that the weights beside it are whole."""
-        _check_weights(Path(path, subfolder or ""))
+        check_weights(Path(path, subfolder or ""))
         return super().from_pretrained(path, subfolder, **kwargs)
-
-
-class AdaptedLayer(nn.Module, BaseTunerLayer):
-    """A frozen linear layer with its named updates, of which one is active."""
-
-    adapter_layer_names = ("ab_update",)
-    active_adapters: list[str]
-
-    def __init__(self, base: nn.Module) -> None:
-        super().__init__()
-        self.base_layer: Any = base
-        self.ab_update = nn.ModuleDict()
-        self.merged_adapters: list[str] = []
-        self.unmerged: dict[str, Any] = {}
-        self.rounding = (0.0, 0.0)  # squared norms: what merging lost, and the whole update
-        self.train(base.training)
-
-    def updates(self, names: Iterable[str] | None = None) -> dict[str, Any]:
-        """Return the update that ``names``, or else the active adapters, have here, if any."""
-        chosen = {
-            n: self.ab_update[n] for n in names or self.active_adapters if n in self.ab_update
-        }
-        if len(chosen) > 1:
-            raise InputError(f"Only one adapter can act at a time. Choose from {list(chosen)}.")
-        return chosen
-
-    def forward(self, x: Tensor, skip: bool = False) -> Tensor:
-        if self.disable_adapters:
-            self.unmerge()
-        elif not self.merged:
-            for update in self.updates().values():
-                if torch.is_grad_enabled():
-                    IN_TRAINING.add(update.method)
-                apply, base = update.skipped if skip else update, self.base_layer
-                return apply(base, x[None])[0] if x.ndim == 1 else apply(base, x)
-        return self.base_layer(x)
-
-    @torch.no_grad()
-    def merge(self, safe_merge: bool = False, adapter_names: list[str] | None = None) -> None:
-        """Give the base layer new tensors, and keep the old ones so that unmerging is exact."""
-        base = self.base_layer
-        for name, update in self.updates(adapter_names).items():
-            if name in self.merged_adapters:
-                continue
-            if self.merged:
-                raise InputError("Another adapter is merged. Call unmerge_adapter() first.")
-            weight, bias = update.merged(base)
-            if safe_merge and not weight.isfinite().all():
-                raise InputError(f"Adapter {name!r} is not finite in {update.name}; not merging.")
-            lost, change = weight.to(base.weight.dtype) - weight, weight - matrix(base)
-            self.rounding = (float(lost.square().sum()), float(change.square().sum()))
-            self.unmerged = {"weight": base.weight, "bias": base.bias}
-            self._set(weight=weight.T if isinstance(base, Conv1D) else weight, bias=bias)
-            self.merged_adapters.append(name)
-
-    def unmerge(self) -> None:
-        if self.merged:
-            self._set(**self.unmerged)
-            self.unmerged, self.merged_adapters = {}, []
-
-    def unload_and_optionally_merge_module(self, merge: bool, **options: Any) -> nn.Module:
-        if merge:
-            self.merge(**options)
-        self.unmerged = {}
-        return self.base_layer
-
-    def _set(self, **tensors: Tensor | None) -> None:
-        for name, tensor in tensors.items():
-            if tensor is not None:
-                value = tensor.to(getattr(self.base_layer, name)).contiguous()
-                kept = value if isinstance(value, nn.Parameter) else nn.Parameter(value, False)
-                setattr(self.base_layer, name, kept)
 
 
 class Tuner(BaseTuner):
@@ -156,7 +95,7 @@ class Tuner(BaseTuner):
                 "This model already has an adapter. Start from a plain base model, or use the "
                 "PEFT model's add_adapter or load_adapter."
             )
-        self.methods = {}
+        self.methods, self.probe = {}, []
         super().__init__(model, config, adapter_name, **options)
         self.wraps = self.method_type.wrap(model, self.active_method) + connect_checkpoints(model)
         if isinstance(config, PeftConfig) and hasattr(model, "_load_pretrained_model"):
@@ -164,33 +103,51 @@ class Tuner(BaseTuner):
             self.wraps.append(Wrap(model, "_load_pretrained_model", load))
 
     def _load_for_transformers(self, name: str, load: Callable[..., Any], inputs: Any) -> Any:
-        """Load through PEFT first, since Transformers' own loader neither checks nor resizes."""
+        """Load through PEFT instead, since Transformers' own loader neither checks nor resizes."""
         state = dict(inputs.get("state_dict") or {})
         for file in inputs.get("checkpoint_files") or ():
-            _check_weights(Path(file).parent)
+            check_weights(Path(file).parent)
             state |= load_file(file)
         state = {key.removeprefix(PREFIX): tensor for key, tensor in state.items()}
         set_peft_model_state_dict(self.model, state, name)
-        return load(**inputs)
+        report, offloaded = load(**inputs | {"state_dict": {}, "checkpoint_files": None})
+        report.missing_keys = set()
+        return report, offloaded
 
     def inject_adapter(
         self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
     ) -> None:
+        if adapter_name.removeprefix("open_") in ("weight", "bias"):
+            raise InputError(
+                f"PEFT would take an adapter named {adapter_name!r} for a tensor, and leave that "
+                "out of other adapters' files. Choose another name."
+            )
         # Work on a copy, so that one config can serve several models.
         config = self.peft_config[adapter_name] = copy.deepcopy(self.peft_config[adapter_name])
         heads = find_heads(model)
+        if config.frozen_modules is None:
+            config.frozen_modules = find_unloaded(model, [*heads, *(config.modules_to_save or ())])
+        config.modules_to_save = [*(config.modules_to_save or ()), *config.frozen_modules]
         bases = self._bases(model, config)
         config.target_modules = set(bases)
-        config.modules_to_save = sorted({*heads, *(config.modules_to_save or ())}) or None
+        config.modules_to_save = sorted({*heads, *config.modules_to_save}) or None
         method = self.methods[adapter_name] = self.method_type(config, model, bases)
         if not config.inference_mode and not any(p.is_meta for p in method.parameters()):
             method.initialise()
+        if hasattr(model, "hf_device_map"):
+            _bring_onto_cpu(method)
         super().inject_adapter(model, adapter_name, *args, **kwargs)
-        self.probe = [model.get_submodule(next(iter(m.bases))) for m in self.methods.values()]
+        for name, module in model.named_modules():
+            if isinstance(module, ModulesToSaveWrapper):
+                SavedModule.adopt(module)
+                if name in config.frozen_modules:
+                    own = module.modules_to_save[adapter_name]
+                    freeze(own, dict(own.named_parameters()))
+        self.probe.append(model.get_submodule(next(iter(bases))))
         if method.continual:
-            masked = getattr(config, "mask_old_classes", True)
-            active = partial(self._is_active, method)
-            method.head = GrowingHead(model, head_modules(model, adapter_name), masked, active)
+            self._show_classes(of_base=True)
+            method.head = MeansHead(method, head_modules(model, adapter_name))
+            self._show_classes()
 
     def _bases(self, model: nn.Module, config: Any) -> dict[str, nn.Module]:
         """Find and check the layers to adapt, before anything is changed."""
@@ -204,6 +161,7 @@ class Tuner(BaseTuner):
                 leaves = {key.rpartition(".")[2] for key in modules if key}
                 raise unknown("module to save", name, leaves)
         saved = "|".join(map(re.escape, config.modules_to_save or ()))
+        check_experts(model, config.target_modules, self.method_type.default_targets)
         bases = {}
         for name in find_targets(model, config.target_modules, self.method_type.default_targets):
             if saved and re.search(rf"(^|\.)({saved})($|\.)", name):
@@ -214,6 +172,15 @@ class Tuner(BaseTuner):
             bases[name] = base = getattr(layer, "base_layer", layer)
             if base.weight.dtype not in _FLOATS or hasattr(base.weight, "quant_state"):
                 raise InputError(f"{name} is quantised. {refusal}")
+            if (
+                base.weight.is_meta
+                and hasattr(model, "hf_device_map")
+                and not config.inference_mode
+            ):
+                raise InputError(
+                    f"{name} is offloaded, so {title} cannot train it. Load the base model without "
+                    "offloading. A trained adapter does load on an offloaded base."
+                )
         if not bases:
             raise InputError("Every target is also in modules_to_save. Name each in one only.")
         return bases
@@ -230,8 +197,60 @@ class Tuner(BaseTuner):
         layers: Any = (layer for layer in self.probe if not layer.disable_adapters)
         return next((u.method for layer in layers for u in layer.updates().values()), None)
 
-    def _is_active(self, method: Method) -> bool:
-        return self.active_method() is method
+    def set_adapter(self, *args: Any, **kwargs: Any) -> None:
+        self._fit_heads()
+        super().set_adapter(*args, **kwargs)
+        self._show_classes()
+
+    def _enable_adapter_layers(self, *args: Any, **kwargs: Any) -> None:
+        self._fit_heads()
+        super()._enable_adapter_layers(*args, **kwargs)
+        self._show_classes()
+
+    def delete_adapter(self, adapter_name: str) -> None:
+        super().delete_adapter(adapter_name)
+        self._show_classes()
+        if (head := self.methods.pop(adapter_name).head) is not None:
+            head.release()
+
+    def _fit_heads(self) -> None:
+        """Bring a head up to date while its adapter can still give it features."""
+        if (method := self.active_method()) and method.head is not None:
+            method.head.refresh()
+
+    def _show_classes(self, of_base: bool = False) -> None:
+        """Make the model's config name the classes of the adapter in use."""
+        active = None if of_base else self.active_method()
+        for method in sorted(self.methods.values(), key=lambda method: method is active):
+            if method.head is not None:
+                method.head.activate(method is active)
+
+    @contextmanager
+    def _enable_peft_forward_hooks(self, *_: Any, **inputs: Any) -> Iterator[None]:
+        """Serve PEFT's ``adapter_names``, which gives each row of a batch its own adapter."""
+        names = inputs.get("adapter_names") or ()
+        for name in set(names) - {"__base__"}:
+            if name not in self.methods:
+                raise unknown("adapter", name, [*self.methods, "__base__"])
+            method = self.methods[name]
+            if not method.mergeable and method is not self.active_method():
+                raise InputError(
+                    f"Under {method.title}, adapter_names takes the active adapter and '__base__'. "
+                    "To let the inputs choose among adapters, join those with adapterbook.combine."
+                )
+            if any("experts" in target.split(".") for target in method.bases):
+                raise InputError("Experts see no whole rows. Use set_adapter, not adapter_names.")
+        modules = self.model.modules() if names else ()
+        layers = [module for module in modules if isinstance(module, AdaptedLayer | SavedModule)]
+        if names and (self.model.training or any(layer.merged_adapters for layer in layers)):
+            raise InputError("adapter_names needs a model that is in eval mode, and not merged.")
+        for layer in layers:
+            layer.row_names = names
+        try:
+            yield
+        finally:
+            for layer in layers:
+                layer.row_names = ()
 
     def _check_merge_allowed(self) -> None:
         if not self.method_type.mergeable:
@@ -240,44 +259,84 @@ class Tuner(BaseTuner):
                 "merged. Keep the PEFT model, or call unload() to drop the adapter."
             )
         super()._check_merge_allowed()
-
-    def merge_adapter(self, *args: Any, **kwargs: Any) -> None:
-        super().merge_adapter(*args, **kwargs)
-        _report_rounding(adapted_modules(self.model).values())
+        self._fit_heads()
 
     def _unload_and_optionally_merge(self, merge: bool = True, **kwargs: Any) -> nn.Module:
-        layers = list(adapted_modules(self.model).values())
-        kept = kwargs.get("adapter_names") or self.active_adapters
+        kept = (kwargs.get("adapter_names") or self.active_adapters) if merge else ()
         model = super()._unload_and_optionally_merge(merge=merge, **kwargs)
         for wrap in self.wraps:
             wrap.remove()
-        for name in sorted(self.methods, key=lambda name: name in kept):
-            if (head := self.methods[name].head) is not None:
-                head.release(keep=merge and name in kept)
-        if merge:
-            _report_rounding(layers)
+        for name, method in sorted(self.methods.items(), key=lambda item: item[0] in kept):
+            if method.head is not None:
+                method.head.activate(name in kept)
+                method.head.release()
+            for module in map(model.get_submodule, method.config.frozen_modules * (name in kept)):
+                freeze(module, dict(module.named_buffers()), False)
+        if merge and {torch.float32} < {weight.dtype for weight in model.parameters()}:
+            # The merged layers are in float32, and a plain model runs in one precision.
+            model._apply(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor)
+            for config in (vars(module).get("config") for module in model.modules()):
+                if hasattr(config, "dtype"):
+                    config.dtype = torch.float32
         return model
+
+    @classmethod
+    def _remove_adapter_name_from_key(cls, key: str, adapter_name: str) -> str:
+        return key.replace(f"{UPDATE}{adapter_name}.", UPDATE, 1)
+
+    @classmethod
+    def _get_adapter_state_dict(
+        cls, model: nn.Module, adapter_name: str, state_dict: dict[str, Tensor], **_: Any
+    ) -> dict[str, Tensor]:
+        # PEFT has dropped each key that ends in another adapter's name, such as "A".
+        own = {k: v for k, v in model.state_dict().items() if f"{UPDATE}{adapter_name}." in k}
+        state = {key: state_dict.get(key, tensor) for key, tensor in own.items()}
+        method = method_of(model, adapter_name)
+        return state | ({SKETCH: _sketch(method)} if method.needs_its_base else {})
 
     @classmethod
     def _remap_adapter_state_dict_for_load(
         cls, model: nn.Module, config: Any, adapter_name: str, state_dict: dict[str, Tensor]
     ) -> dict[str, Tensor]:
         """Refuse, before loading any of it, a file that does not match the model."""
-        saved = super()._remap_adapter_state_dict_for_load(model, config, adapter_name, state_dict)
-        own = {k: v for k, v in model.state_dict().items() if f"{UPDATE}{adapter_name}." in k}
-        wrong = [f"lacks {key}" for key in own if key not in saved]
-        wrong += [f"has an extra {key}" for key in saved if UPDATE in key and key not in own]
-        wrong += [
-            f"has {key} = {saved[key].tolist()}, not {own[key].tolist()}"
-            for key in own
-            if key.endswith(".shape") and key in saved and saved[key].tolist() != own[key].tolist()
-        ]
-        if wrong:
-            raise InputError(
-                f"The saved adapter does not fit this model: it {wrong[0]} ({len(wrong)} such in "
-                "all). Load it on the base model and Transformers release that it was trained with."
+        given = {key.removeprefix(PREFIX): tensor for key, tensor in state_dict.items()}
+        places = {UPDATE: f"{UPDATE}{adapter_name}.", ".": f".modules_to_save.{adapter_name}."}
+        own, free, keys = {}, set(), {}
+        for key, tensor in model.state_dict().items():
+            for stored, live in places.items():
+                if live in key:
+                    name = key.replace(live, stored, 1).removeprefix(PREFIX)
+                    own[name], keys[name] = tensor, key
+                    path, _, leaf = key.rpartition(".")
+                    if isinstance(holder := model.get_submodule(path), Resizable):
+                        free |= (
+                            {name} if leaf in holder.resizable + holder.since_format_2 else set()
+                        )
+                        if leaf in holder.since_format_2:
+                            given.setdefault(name, tensor.new_empty(0, device="cpu"))
+        for key in given.keys() - own.keys():  # format 1 left the adapter's name in nested keys
+            if (nameless := re.sub(rf"(?<={UPDATE})[^.]+\.", "", key)) in own:
+                given[nameless] = given.pop(key)
+        base = given.pop(SKETCH.removeprefix(PREFIX), None)
+        check_fit(given, own, free)
+        if base is not None:
+            method = method_of(model, adapter_name)
+            check_base(base, _sketch(method), method.title)
+        return {keys.get(name, PREFIX + name): tensor for name, tensor in given.items()}
+
+
+def _sketch(method: Method) -> Tensor:
+    layers: Any = map(method.model.get_submodule, method.bases)
+    return sketch(layer.unmerged.get("weight", layer.base_layer.weight) for layer in layers)
+
+
+def _bring_onto_cpu(method: Method) -> None:
+    """Give the updates of offloaded layers real tensors, for a file to be loaded into."""
+    for name, update in method.updates.items():
+        if update.shape.is_meta:
+            update.to_empty(device="cpu").shape.copy_(
+                torch.tensor(matrix(method.bases[name]).shape)
             )
-        return saved
 
 
 def register(key: str, config_type: type[AdapterConfig], method_type: type[Method]) -> None:
@@ -317,10 +376,11 @@ def saved_modules(model: nn.Module) -> dict[str, nn.Module]:
     }
 
 
-def method_of(model: nn.Module) -> Any:
-    """Return the :class:`Method` of a model's active adapter, or ``None`` if it is not ours."""
+def method_of(model: nn.Module, name: str | None = None) -> Any:
+    """Return the :class:`Method` of an adapter, by default the active one, if it is ours."""
     layers = (layer for layer in model.modules() if isinstance(layer, AdaptedLayer))
-    return next((update.method for layer in layers for update in layer.updates().values()), None)
+    updates = (update for layer in layers for update in layer.updates(name and [name]).values())
+    return next((update.method for update in updates), None)
 
 
 def read_adapter(source: Any) -> tuple[Any, dict[str, Tensor]]:
@@ -329,26 +389,5 @@ def read_adapter(source: Any) -> tuple[Any, dict[str, Tensor]]:
         name: Any = source.active_adapter
         config = source.peft_config[name]  # type: ignore[index]
         return config, get_peft_model_state_dict(source, None, name, save_embedding_layers=False)
-    _check_weights(Path(source))
+    check_weights(Path(source))
     return PeftConfig.from_pretrained(str(source)), load_peft_weights(str(source), device="cpu")
-
-
-def _check_weights(folder: Path) -> None:
-    file = folder / WEIGHTS_FILE
-    if not file.exists() and (folder / "adapter_model.bin").exists():
-        raise InputError(f"{folder} holds a pickle. Save the adapter again as safetensors.")
-    try:
-        if file.exists():
-            safe_open(file, "pt")
-    except SafetensorError as error:
-        raise InputError(f"{file} is cut short or damaged ({error}). Copy it again.") from None
-
-
-def _report_rounding(layers: Iterable[AdaptedLayer]) -> None:
-    lost, whole = map(sum, zip(*(layer.rounding for layer in layers), strict=True))
-    if lost > 0.01**2 * whole:
-        warnings.warn(
-            f"Rounding the merged weights lost {(lost / whole) ** 0.5:.0%} of the update, by norm. "
-            "To keep it, call model.float() before merging.",
-            stacklevel=4,
-        )

@@ -1,11 +1,15 @@
 """The methods under Transformers' ``Trainer``."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
+import torch
+from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_callback import TrainerCallback
 
 from adapterbook.errors import InputError
+from adapterbook.methods.base import generator
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.coto import CoTo, remove_gates
 from adapterbook.methods.stepping import Attachment, attach, progress_of, unwrapped
@@ -40,6 +44,8 @@ class Callback(TrainerCallback):
         if state.global_step == 0:  # a Trainer that trains again keeps its optimiser
             progress_of(optimizer).update(done=0, memory={})
         progress_of(optimizer, done=state.global_step)
+        if (head := _head(model)) is not None:
+            head.see(_batches(kwargs["train_dataloader"], args.per_device_train_batch_size))
         self._attachment = attach(model, optimizer, state.max_steps, coto)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -52,3 +58,18 @@ class Callback(TrainerCallback):
         if self._attachment is not None:
             self._attachment.remove()
             self._attachment = None
+        if (head := _head(kwargs["model"])) is not None and len(head.output.closed_weight):
+            kwargs["model"].eval()  # in train mode it would go on leaving out the old classes
+
+
+def _head(model: Any) -> Any:
+    head = getattr(method_of(model), "head", None)
+    return None if head is None or head.output is None else head
+
+
+def _batches(loader: Any, size: int) -> Iterator[Any]:
+    """Go through all of a loader's data, in one shuffled order on every rank and resume."""
+    loader = getattr(loader, "base_dataloader", loader)
+    if not isinstance(data := loader.dataset, IterableDataset):
+        order = torch.randperm(len(data), generator=generator(0, "sample")).tolist()
+        yield from DataLoader(data, size, sampler=order, collate_fn=loader.collate_fn)

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
-from adapterbook.methods.bridge import PREFIX, WEIGHTS_FILE, method_of, saved_modules
+from adapterbook.methods.bridge import method_of, saved_modules
+from adapterbook.methods.files import PREFIX, WEIGHTS_FILE
 from adapterbook.methods.heads import GrowingLinear
 
 

@@ -1,8 +1,7 @@
 """A classification head that gains rows task by task, and the loss that goes with it."""
 
-import warnings
 from collections.abc import Callable
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,12 +9,17 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError
 from adapterbook.methods.base import Resizable
+from adapterbook.methods.layers import freeze
 from adapterbook.methods.wrapping import Wrap
+
+#: A class whose logit is this far below the others' mean has no weight in a softmax.
+FAR = 20.0
 
 
 class GrowingLinear(Resizable):
     """A linear layer whose closed rows are buffers, out of the reach of weight decay."""
 
+    resizable: ClassVar[tuple[str, ...]]
     resizable = ("closed_weight", "closed_bias", "open_weight", "open_bias")
     closed_weight: Tensor
     closed_bias: Tensor | None
@@ -37,38 +41,50 @@ class GrowingLinear(Resizable):
         """Turn back into a plain Linear, in place."""
         whole = {"weight": self.weight, "bias": self.bias}
         trainable = self.open_weight.requires_grad
-        del self.on_resize
+        for name in (*self.resizable, "on_resize"):
+            delattr(self, name)
         self.__class__ = cast(Any, nn.Linear)
         for name, value in whole.items():
-            delattr(self, f"open_{name}")
-            delattr(self, f"closed_{name}")
             parameter = None if value is None else nn.Parameter(value.detach(), trainable)
             self.register_parameter(name, parameter)
 
+    def trained(self) -> tuple[Tensor, Tensor | None]:
+        """Return all rows and biases, closed and open."""
+        weight = torch.cat([self.closed_weight, self.open_weight])
+        if self.closed_bias is None or self.open_bias is None:
+            return weight, None
+        return weight, torch.cat([self.closed_bias, self.open_bias])
+
     @property
     def weight(self) -> Tensor:
-        """All rows, closed and open."""
-        return torch.cat([self.closed_weight, self.open_weight])
+        """The rows that predict."""
+        return self.trained()[0]
 
     @property
     def bias(self) -> Tensor | None:
-        """All biases, closed and open."""
-        if self.closed_bias is None or self.open_bias is None:
-            return None
-        return torch.cat([self.closed_bias, self.open_bias])
+        """The biases that predict."""
+        return self.trained()[1]
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
+        return F.linear(x, *self.trained())
+
+    def set_rows(self, weight: Tensor, bias: Tensor | None, closed: int) -> None:
+        """Hold these rows from now on, with the first ones closed."""
+        for name, value in (("weight", weight), ("bias", bias)):
+            if value is not None:
+                setattr(self, f"closed_{name}", value.detach()[:closed].clone())
+                self.renew(f"open_{name}", value[closed:])
+        self.loaded()
 
     def append(self, weight: Tensor, bias: Tensor | None = None, replace: bool = False) -> None:
         """Close the present rows, or with ``replace`` drop them, and open the given ones."""
-        kept = slice(0 if replace else None)
-        self.closed_weight = self.weight.detach()[kept]
-        self.renew("open_weight", weight.to(self.closed_weight))
-        if (old := self.bias) is not None:
-            self.closed_bias = old.detach()[kept]
-            self.renew("open_bias", old.new_zeros(len(weight)) if bias is None else bias.to(old))
-        self.loaded()
+        rows, old = self.trained()
+        kept = 0 if replace else len(rows)
+        if old is not None:
+            old = torch.cat(
+                [old[:kept], old.new_zeros(len(weight)) if bias is None else bias.to(old)]
+            )
+        self.set_rows(torch.cat([rows[:kept], weight.to(rows)]), old, kept)
 
     def grow(self, classes: int) -> None:
         """Close the present rows, and open random ones for new classes."""
@@ -90,27 +106,25 @@ class GrowingHead:
         model: The base model, whose ``forward`` takes ``labels``.
         modules: The head's trainable modules, as :func:`~.bridge.head_modules` gives them.
         masked: If false, the training loss covers all classes too.
-        active: Says whether this head is the one in use.
     """
 
-    def __init__(
-        self,
-        model: nn.Module,
-        modules: list[nn.Module],
-        masked: bool = True,
-        active: Callable[[], bool] | None = None,
-    ) -> None:
-        self.model, self.masked, self.active = model, masked, active
+    layer_type: ClassVar[type[GrowingLinear]] = GrowingLinear
+
+    def __init__(self, model: nn.Module, modules: list[nn.Module], masked: bool = True) -> None:
+        self.model, self.masked, self.active = model, masked, True
         self.config: Any = getattr(model, "config", None)
-        self.named = dict(getattr(self.config, "id2label", None) or {})
+        #: The base model's classes, and this head's.
+        self.of_base = dict(getattr(self.config, "id2label", None) or {})
+        self.names = dict(self.of_base)
         parts = [part for module in modules for part in module.modules()]
         linears = [part for part in parts if type(part) is nn.Linear]
-        last = ([m for m in linears if m.out_features == len(self.named)] or linears)[-1:]
+        last = ([m for m in linears if m.out_features == len(self.names)] or linears)[-1:]
+        self.names = self.names if last else {}
         #: The head's other parameters, which become buffers once it has grown.
         self.inner = [
             (m, n) for m in parts if m not in last for n, _ in m.named_parameters("", False)
         ]
-        self.output = GrowingLinear.adopt(last[0], self._resized) if last else None
+        self.output: Any = self.layer_type.adopt(last[0], self._resized) if last else None
         self.wrap = Wrap(model, "forward", self._with_loss) if last else None
 
     def grow(self, classes: int) -> None:
@@ -122,49 +136,68 @@ class GrowingHead:
             )
         self.output.grow(classes)
 
-    def release(self, keep: bool = True) -> None:
-        """Leave a plain head. Unless the model is to ``keep`` it, restore the model's classes."""
+    def release(self) -> None:
+        """Leave a plain head."""
         if self.output is not None and self.wrap is not None:
             self.wrap.remove()
             self._freeze_inner(False)
-            self._count_classes(self.output.out_features if keep else len(self.named))
             self.output.release()
             self.output = None
 
+    def activate(self, active: bool) -> None:
+        """Make the model's config name this head's classes, or the base model's again."""
+        if active != self.active and self.names:
+            self.note_names()
+            self._show(self.names if active else self.of_base)
+        self.active = active
+
+    def note_names(self) -> None:
+        """Take up whatever names the user has written into the model's config."""
+        if self.active and self.names:
+            self.names = {i: self.config.id2label.get(i, own) for i, own in self.names.items()}
+
     def _resized(self) -> None:
-        if self.output is not None:
-            self._freeze_inner(len(self.output.closed_weight) > 0)
-            self._count_classes(self.output.out_features)
+        self._freeze_inner(len(self.output.closed_weight) > 0)
+        self.note_names()
+        self.name_classes({})
+
+    def name_classes(self, names: dict[int, str]) -> None:
+        """Give some classes new names, and every row a name."""
+        if self.names:
+            known, classes = self.names | names, range(self.output.out_features)
+            self.names = {i: known.get(i, f"LABEL_{i}") for i in classes}
+            if self.active:
+                self._show(self.names)
+
+    def _show(self, names: dict[int, str]) -> None:
+        """Keep the model's config true, for pipelines and for a merged model."""
+        config = self.config
+        if names and names != config.id2label:
+            if len(names) != config.num_labels:
+                config.problem_type = None  # the model works it out again from its labels
+                vars(self.model)["num_labels"] = len(names)
+            config.id2label = dict(names)
+            config.label2id = {label: i for i, label in names.items()}
 
     def _freeze_inner(self, frozen: bool) -> None:
         for module, name in self.inner:
-            tensor = getattr(module, name)
-            if isinstance(tensor, nn.Parameter) == frozen:
-                delattr(module, name)
-                setattr(module, name, (nn.Buffer if frozen else nn.Parameter)(tensor.detach()))
+            freeze(module, [name], frozen)
 
-    def _count_classes(self, classes: int) -> None:
-        """Keep the model's config true, for pipelines and for a merged model."""
-        config = self.config
-        if self.named and config.num_labels != classes:
-            config.id2label = {i: config.id2label.get(i, f"LABEL_{i}") for i in range(classes)}
-            config.label2id = {label: i for i, label in config.id2label.items()}
-            config.problem_type = None  # the model works it out again from its labels
-            vars(self.model)["num_labels"] = classes
+    @property
+    def start(self) -> int:
+        """The first class that the training loss covers."""
+        return len(self.output.closed_weight) if self.masked else 0
 
     def _with_loss(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
-        if self.output is None:
+        if self.output is None or not self.active:
             return forward(**inputs)
-        closed = len(self.output.closed_weight) if self.active is None or self.active() else 0
-        start, labels = closed if self.masked and self.model.training else 0, inputs.get("labels")
+        start, labels = self.start if self.model.training else 0, inputs.get("labels")
         if labels is None and start and torch.is_grad_enabled():
-            warnings.warn(
-                "No labels reached the model, so its loss over the new classes is not in use. "
-                f"Pass labels, or leave the first {start} logits out of your own loss. "
-                "(Trainer withholds labels under label smoothing or a custom loss.)",
-                stacklevel=2,
-            )
-        if labels is None or not (closed or self._one_class_each(labels)):
+            output = forward(**inputs)  # for a loss of the user's own, or Trainer's smoothed one
+            if isinstance(output, tuple):
+                return _without_old(output[0], start), *output[1:]
+            return type(output)(**{**output, "logits": _without_old(output["logits"], start)})
+        if labels is None or not (len(self.output.closed_weight) or self.one_class_each(labels)):
             return forward(**inputs)
         # The first task takes this loss too, since many models' own ignores `num_items_in_batch`.
         del inputs["labels"]
@@ -174,10 +207,22 @@ class GrowingHead:
         loss = _loss(output[0] if is_tuple else output["logits"], labels, start, count)
         return (loss, *output) if is_tuple else type(output)(loss=loss, **output)
 
-    def _one_class_each(self, labels: Tensor) -> bool:
+    def one_class_each(self, labels: Tensor) -> bool:
+        """Whether these labels are class numbers, and not scores or sets of classes."""
         problem = getattr(self.config, "problem_type", None)
         single = problem in (None, "single_label_classification") and not labels.is_floating_point()
-        return single and bool(self.named) and self.config.num_labels > 1
+        return single and bool(self.names) and self.config.num_labels > 1
+
+
+def _without_old(logits: Tensor, start: int) -> Tensor:
+    """Put the old classes far below the new ones' mean.
+
+    Cross-entropy then has the gradient of a loss over the new classes alone, also with label
+    smoothing, which would be infinite at minus infinity.
+    """
+    new = logits[..., start:]
+    old = new.mean(-1, keepdim=True) - FAR
+    return torch.cat([old.expand(*old.shape[:-1], start), new], dim=-1)
 
 
 def _loss(logits: Tensor, labels: Tensor, start: int, count: Any) -> Tensor:

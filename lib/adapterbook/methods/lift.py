@@ -136,6 +136,7 @@ class Lift(Method):
     title = "LIFT"
     update_type = LiftUpdate
     default_targets = ("attention", "mlp")
+    needs_its_base = True  # its values replace the base's
 
     def __init__(self, config: LiftConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         if config.r is None:

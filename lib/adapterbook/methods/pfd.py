@@ -6,7 +6,8 @@ task's mean :math:`\mu_j`, and computes :math:`y = Wh + \sum_j w_j s_j B_j A_j h
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -53,6 +54,8 @@ class PFDConfig(AdapterConfig):
         features: Take features from the ``"adapted"`` model as it runs, or from the ``"base"``
             model, which costs a second pass over the prompt.
         detach_old: Let no gradient pass through the old blocks, as in the authors' code.
+        head: Predict among the classes of several tasks by their ``"means"``, or by rows that
+            start at ``"random"`` and train.
     """
 
     r: Count = 4
@@ -64,6 +67,7 @@ class PFDConfig(AdapterConfig):
     layers: list[Index] | None = None
     features: Literal["adapted", "base"] = "adapted"
     detach_old: bool = False
+    head: Literal["means", "random"] = "means"
 
 
 def similarity(kind: str, features: Tensor, means: Tensor, variances: Tensor) -> Tensor:
@@ -214,6 +218,7 @@ class PFDUpdate(Update):
             means[:, -1] += share * gap
             if variances.numel():
                 variances[:, -1] = (1 - share) * (variances[:, -1] + share * gap**2)
+        known[-1] &= not self.method.closed_only
         known[-1] |= call.learning | ~known.any()
         scores = similarity(config.similarity, features[:, None], means, variances)
         if self.method.force is not None:
@@ -262,7 +267,7 @@ class PFD(Method):
     title = "PFD"
     update_type = PFDUpdate
     continual = needs_train_mode = gateable = True
-    mergeable = False
+    mergeable, needs_its_base = False, True
 
     def __init__(self, config: PFDConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         super().__init__(config, model, bases)
@@ -276,7 +281,7 @@ class PFD(Method):
         #: Set by ``pfd_tasks``: weights to impose, a list of calls, and whether means are refitted.
         self.force: Callable[[Tensor], Tensor] | None = None
         self.log: list[dict[str, Tensor]] | None = None
-        self.collecting = False
+        self.collecting = self.closed_only = False
 
     @classmethod
     def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
@@ -300,6 +305,14 @@ class PFD(Method):
             blocks = update.blocks()
             like = {n: torch.zeros_like(getattr(blocks[0], n)) for n in ("mean", "variance")}
             update.set_blocks([*blocks, fresh._replace(**like)])
+
+    @contextmanager
+    def as_closed(self, closing: Tensor) -> Iterator[None]:
+        self.closed_only = True
+        try:
+            yield
+        finally:
+            self.closed_only = False
 
     def stats(self) -> dict[str, float]:
         shares = [float(share) for share in self.shares.values()]

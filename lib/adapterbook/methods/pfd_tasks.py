@@ -11,8 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
-from adapterbook.methods.bridge import PREFIX, UPDATE, method_of, read_adapter, saved_modules
+from adapterbook.methods.bridge import method_of, read_adapter, saved_modules
 from adapterbook.methods.coto import KEEP_BASE
+from adapterbook.methods.files import PREFIX, UPDATE
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
 from adapterbook.methods.pfd_calls import prompt_reader

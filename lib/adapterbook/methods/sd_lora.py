@@ -4,6 +4,8 @@ In task :math:`t`, :math:`W = W_0 + \sum_{k<t} \alpha_k B_k A_k / \nu_k + \alpha
 The old factors are frozen. The new ones train, and so do all the magnitudes :math:`\alpha`.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -39,6 +41,8 @@ class SDLoraConfig(AdapterConfig):
             the unit ``"direction"``.
         mask_old_classes: Whether the training loss leaves out the classes of earlier tasks. Their
             rows of the head stay frozen either way.
+        head: Predict among the classes of several tasks by their ``"means"``, or by rows that
+            start at ``"random"`` and train, as the authors do.
     """
 
     r: Count = 10
@@ -52,6 +56,7 @@ class SDLoraConfig(AdapterConfig):
     distill_threshold: Share = 9e-4
     distill_fit: Literal["update", "direction"] = "update"
     mask_old_classes: bool = True
+    head: Literal["means", "random"] = "means"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -86,6 +91,8 @@ class SDLoraUpdate(Update):
     old_B: Tensor  # (out, R)
     norms: Tensor  # of each closed direction
     ranks: Tensor  # of each direction, the open one last
+    #: If set, what multiplies each direction in place of its magnitude and norm.
+    imposed: Tensor | None = None
 
     def __init__(self, config: SDLoraConfig, base: nn.Module, name: str) -> None:
         super().__init__(config, base, name)
@@ -124,11 +131,8 @@ class SDLoraUpdate(Update):
     def factors(self) -> tuple[Tensor, Tensor, Tensor | None]:
         down, up, scales = self.directions()
         alpha = self.method.holder(self).alpha.to(scales.device)
-        return (
-            down,
-            up * (alpha * scales).repeat_interleave(self.ranks, output_size=len(down)),
-            None,
-        )
+        scales = alpha * scales if self.imposed is None else self.imposed.to(scales)
+        return down, up * scales.repeat_interleave(self.ranks, output_size=len(down)), None
 
     def forward(self, base: Any, x: Tensor) -> Tensor:
         down, up, _ = self.factors()
@@ -197,24 +201,38 @@ class SDLora(Method):
         return alpha[:, None] * fitted, residual
 
     @torch.no_grad()
-    def next_task(self, rank: int | None) -> None:
+    def next_task(self, rank: int | None) -> Tensor:
+        """Return what multiplied each closed direction in each layer, before this rescaled it."""
         config, first = self.config, self.first
         fits = config.distill and len(first.norms) > 0
         coefficients, residual = self.fit() if fits else (torch.empty(0), 1.0)
         folded = fits and residual <= config.distill_threshold
         first.residuals = F.pad(first.residuals, (0, 1), value=residual)
+        for row, holder in enumerate(self.holders if folded else ()):
+            holder.alpha[:-1] += coefficients[row].to(holder.alpha)
+        closing = []
         for update in self.updates.values():
+            scales = self.holder(update).alpha.cpu() * update.directions()[2].cpu()
+            closing.append(scales[:-1] if folded else scales)
             if folded:
                 update.ranks = update.ranks[:-1]
             else:
                 update.close(config)
             update.open(config, rank or config.rank(len(first.residuals)))
-        for row, holder in enumerate(self.holders):
-            alpha = holder.alpha
-            if folded:
-                alpha = alpha[:-1] + coefficients[row].to(alpha)
-            alpha = F.pad(alpha, (0, 1), value=config.alpha_init)
+        for holder in self.holders:
+            alpha = F.pad(holder.alpha[: -1 if folded else None], (0, 1), value=config.alpha_init)
             holder.renew("alpha", alpha.fill_(config.alpha_init) if config.reset_alpha else alpha)
+        return torch.stack(closing)
+
+    @contextmanager
+    def as_closed(self, closing: Tensor) -> Iterator[None]:
+        try:
+            for update, scales in zip(self.updates.values(), closing, strict=True):
+                update.imposed = F.pad(scales, (0, 1))
+            yield
+        finally:
+            for update in self.updates.values():
+                update.imposed = None
 
     def stats(self) -> dict[str, float]:
         alphas = torch.stack([holder.alpha.detach().cpu() for holder in self.holders]).mean(0)

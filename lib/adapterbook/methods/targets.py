@@ -15,6 +15,7 @@ _PROJECTIONS = {
 }
 _FUSED = {"c_attn", "in_proj", "qkv", "qkv_proj", "query_key_value", "Wqkv"}
 _HEADS = {"classifier", "pre_classifier", "score", "classification_head", "qa_outputs"}
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 ROLES = (*_PROJECTIONS, "attention", "mlp")
 
 
@@ -35,6 +36,47 @@ def find_heads(model: nn.Module) -> list[str]:
         if any(True for _ in child.parameters())
         and (name in _HEADS or (has_head and backbone is not model and child is not backbone))
     ]
+
+
+def find_unloaded(model: nn.Module, outside: Iterable[str] = ()) -> list[str]:
+    """Name the layers around the blocks that the checkpoint lacked, such as a new pooler.
+
+    Transformers draws these at random at each load, and marks the tensors that it did load.
+    """
+
+    def loaded(module: nn.Module) -> bool:
+        return any(hasattr(weight, "_is_hf_initialized") for weight in module.parameters())
+
+    output = getattr(model, "get_output_embeddings", lambda: None)()
+    # A copy of a model has lost the marks, so its pooler is saved in any case.
+    marked, from_disk = loaded(model), bool(getattr(model, "name_or_path", None))
+    found = []
+    for path, module in model.named_modules():
+        name = path.removesuffix(".original_module")
+        if not isinstance(module, nn.Linear | nn.LayerNorm) or module is output or block_of(name):
+            continue
+        named = any(f".{part}." in f".{name}." for part in (*outside, "modules_to_save"))
+        drawn = not loaded(module) if marked else from_disk and "pooler" in name
+        if drawn and not named and "base_layer" not in name and list(module.parameters()):
+            found.append(name)
+    return found
+
+
+def check_experts(
+    model: nn.Module, names: str | Iterable[str] | None, default: Iterable[str] = ()
+) -> None:
+    """Refuse targets that ask for MLPs where those are fused experts, which would be left out."""
+    fused = [n for n, p in model.named_parameters() if p.ndim == 3 and "expert" in n]
+    words = default if names is None else [names] if isinstance(names, str) else names
+    layers = [f"{name.rpartition('.')[0]}.0.{leaf}" for name in fused for leaf in _EXPERT_LAYERS]
+    for word in words if fused else ():
+        matches = isinstance(names, str) and any(re.fullmatch(word, layer) for layer in layers)
+        if matches or word in ("all-linear", "mlp", "experts", *_EXPERT_LAYERS):
+            raise InputError(
+                f"{type(model).__name__} holds its experts in one tensor, {fused[0]}, which cannot "
+                f"be adapted, so {word!r} would leave them out. Pass target_modules='attention', "
+                "or the full names of the layers to adapt."
+            )
 
 
 def find_targets(

@@ -1,5 +1,9 @@
 """Move a continual learner from one task to the next."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 from torch import nn
 
 from adapterbook.errors import InputError
@@ -7,7 +11,13 @@ from adapterbook.methods.bridge import adapted_modules, method_of, saved_modules
 from adapterbook.methods.options import Count, Index, check
 
 
-def next_task(model: nn.Module, new_classes: int = 0, *, r: int | None = None) -> None:
+def next_task(
+    model: nn.Module,
+    new_classes: int = 0,
+    *,
+    labels: Sequence[str] | None = None,
+    r: int | None = None,
+) -> None:
     """Close the current task of an SD-LoRA or PFD model, and open the next.
 
     The first task has as many classes as the base model was loaded with (``num_labels``), so call
@@ -18,6 +28,8 @@ def next_task(model: nn.Module, new_classes: int = 0, *, r: int | None = None) -
         model: An SD-LoRA or PFD model.
         new_classes: How many classes the task adds. They are numbered after the old ones, whose
             rows of the head are frozen. With 0, the head goes on training as it is.
+        labels: The names of the new classes, in place of their number. They are saved with the
+            adapter, and shown in ``model.config.id2label``.
         r: The new task's rank, in place of the config's.
     """
     check("new_classes", new_classes, Index)
@@ -27,9 +39,29 @@ def next_task(model: nn.Module, new_classes: int = 0, *, r: int | None = None) -
         raise InputError("next_task needs a model made with SDLoraConfig or PFDConfig.")
     if any(layer.merged for layer in adapted_modules(model).values()):
         raise InputError("The adapter is merged. Call unmerge_adapter() before next_task.")
-    if new_classes:
-        method.head.grow(new_classes)
-    method.next_task(r)
+    head = method.head
+    names = _checked(labels, new_classes, head)
+    head.next_task(len(names) or new_classes, partial(method.next_task, r))
+    head.name_classes(dict(enumerate(names, start=len(head.names) - len(names))))
     method.config.inference_mode = False  # it may have been loaded for inference
     for module in saved_modules(method.model).values():
         module.requires_grad_(True)
+
+
+def _checked(labels: Any, new_classes: int, head: Any) -> list[str]:
+    """Return the names of new classes, from a list, an array or any other ordered collection."""
+    if labels is None:
+        return []
+    ordered = hasattr(labels, "__iter__") and not isinstance(labels, str | set | frozenset)
+    names = list(labels) if ordered else [None]
+    if not all(isinstance(name, str) for name in names):
+        raise InputError(f"labels must be a list of the new classes' names, not {labels!r}.")
+    if new_classes not in (0, len(names)):
+        raise InputError(f"labels has {len(names)} names for {new_classes} new classes.")
+    head.note_names()
+    taken = set(head.names.values())
+    for name in names:
+        if name in taken:
+            raise InputError(f"Two classes would be named {name!r}. Give only the new classes.")
+        taken.add(name)
+    return [str(name) for name in names]

@@ -26,7 +26,8 @@ class Wrap:
         known = inspect.signature(self.inner).parameters
         keyword = inspect.Parameter.KEYWORD_ONLY
         added = [inspect.Parameter(k, keyword, default=None) for k in keywords if k not in known]
-        parameters = sorted([*known.values(), *added], key=lambda p: p.kind)
+        plain = [p.replace(annotation=p.empty) for p in known.values()]  # some cannot be pickled
+        parameters = sorted([*plain, *added], key=lambda p: p.kind)
         self.__signature__ = inspect.Signature(parameters)
         self.positional = [p.name for p in parameters if p.kind == p.POSITIONAL_OR_KEYWORD]
         setattr(owner, name, self)

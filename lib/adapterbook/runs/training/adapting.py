@@ -11,12 +11,16 @@ import adapterbook as ab
 from adapterbook.baselines import adalora
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError, unknown
-from adapterbook.methods.targets import find_heads, find_targets
+from adapterbook.methods.targets import check_experts, find_heads, find_targets
 from adapterbook.runs.registry import GATED, METHODS, Registration
 from adapterbook.runs.spec import Method, Spec
 from adapterbook.runs.training.models import Base
 
-_SET_BY_THE_RUN = {"seed", "format_version", *(f.name for f in dataclasses.fields(PeftConfig))}
+#: The continual methods run as their papers have them. A spec's ``training.head`` sets the head.
+_AS_PUBLISHED = {"head": "random", "noise": 0.0}
+_SET_BY_THE_RUN = {"seed", "format_version", "frozen_modules", *_AS_PUBLISHED} | {
+    field.name for field in dataclasses.fields(PeftConfig)
+}
 
 
 def _fields(kind: Any) -> set[str]:
@@ -91,12 +95,14 @@ def adapt(base: Base, spec: Spec, kind: Kind) -> Any:
         wrapped.get_base_model().get_submodule(target[0]).requires_grad_(False)
         return wrapped
     if adapter.config.startswith("peft."):
+        check_experts(model, options.get("target_modules"))
         options["target_modules"] = find_targets(model, options.get("target_modules"))
     if method.name == "adalora":
         options = adalora.schedule(spec.training.steps) | options
     config = resolve_name(adapter.config)
     if hasattr(config, "seed"):
         options["seed"] = spec.seed
+    options |= {name: value for name, value in _AS_PUBLISHED.items() if hasattr(config, name)}
     return _wrap(model, method.name, config, {**options, **shared})
 
 

@@ -72,7 +72,8 @@ class Head:
 
     def size(self) -> int:
         """Count the head's values, frozen rows included."""
-        return sum(v.numel() for module in self.modules for v in module.state_dict().values())
+        values = (value for module in self.modules for value in module.state_dict().values())
+        return sum(value.numel() for value in values if value.is_floating_point())
 
     def next_task(self, new_classes: int, *, continual: bool) -> None:
         """Grow the head. Every method gets the continual ones' frozen rows and masked loss."""

@@ -1,0 +1,254 @@
+"""The head of a continual adapter: it names its classes, and predicts among them by their means.
+
+Rows that were trained in different tasks were never compared, so they cannot choose between those
+tasks' classes. Here the trained rows serve the loss alone. Once the head has grown, it predicts
+with rows that :mod:`~.class_means` sets from a sample of each task.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import Context
+from typing import Any, Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from adapterbook.errors import InputError
+from adapterbook.methods.class_means import Moments
+from adapterbook.methods.heads import FAR, GrowingHead, GrowingLinear
+from adapterbook.methods.sample import Sample
+
+#: Training starts with an example's own logit about this far above the other classes' mean.
+_MARGIN = 8.0
+#: Tensors that are saved with the head, but stay on the CPU and out of DDP's broadcasts.
+_NOTES = (*Moments._fields, *(f"past_{n}" for n in Moments._fields), "closing", "owners", "names")
+
+
+class MeansLinear(GrowingLinear):
+    """A growing layer that, outside training, uses its ``fitted`` rows if it has any."""
+
+    resizable = (*GrowingLinear.resizable, "fitted")
+    since_format_2 = ("fitted", *_NOTES)
+    fitted: Tensor
+    notes: dict[str, Tensor]
+    head: "MeansHead"
+    #: While set, the layer hands on its input, so that the model's logits are its features.
+    transparent = False
+
+    @classmethod
+    def adopt(cls, linear: Any, on_resize: Callable[[], None]) -> Self:
+        linear.register_buffer("fitted", linear.weight.new_empty(0))
+        linear.notes = {name: torch.empty(0) for name in _NOTES}
+        return super().adopt(linear, on_resize)
+
+    def release(self) -> None:
+        super().release()
+        del self.notes, self.head
+
+    @property
+    def weight(self) -> Tensor:
+        return self.fitted if self.fitted.numel() else self.trained()[0]
+
+    @property
+    def bias(self) -> Tensor | None:
+        if self.open_bias is None or not self.fitted.numel():
+            return self.trained()[1]
+        return -FAR * (self.notes["counts"] == 0).to(self.fitted)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.transparent:
+            return x
+        if self.training and torch.is_grad_enabled():
+            return super().forward(x)
+        return F.linear(x, self.weight, self.bias)
+
+    def train(self, mode: bool = True) -> Self:
+        if not mode and self.fitted.numel():
+            self.head.refresh()
+        return super().train(mode)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self.head.refresh()
+        self.head.note_names()
+        own = {i: n for i, n in self.head.names.items() if n != f"LABEL_{i}"}
+        self.notes["names"] = torch.tensor(list(json.dumps(own).encode()), dtype=torch.uint8)
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        state.update({prefix + name: note.clone() for name, note in self.notes.items()})
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        if mine := f"{prefix}open_weight" in state:
+            self.notes = {n: state.pop(prefix + n, torch.empty(0)).cpu().clone() for n in _NOTES}
+        super()._load_from_state_dict(state, prefix, *args)
+        if mine:
+            self.head.name_classes(read_names(self.notes["names"]))
+
+
+def read_names(stored: Tensor) -> dict[int, str]:
+    """Return the class names in a head's ``names`` tensor, which holds JSON."""
+    return {int(i): name for i, name in json.loads(bytes(stored.tolist()) or "{}").items()}
+
+
+class MeansHead(GrowingHead):
+    """Keeps the class means of a method's head in step with that method."""
+
+    layer_type = MeansLinear
+
+    def __init__(self, method: Any, modules: list[nn.Module]) -> None:
+        super().__init__(method.model, modules, getattr(method.config, "mask_old_classes", True))
+        self.method, self.sample = method, Sample(range(0))
+        #: A checksum of the adapter that the means were last taken from.
+        self.fitted_to: list[float] | None = None
+        #: Whether it has trained on labels that it could not see.
+        self.blind = False
+        if self.output is not None:
+            self.output.head = self
+
+    def moments(self, which: str = "") -> Moments | None:
+        """Return the statistics of all classes, or with ``"past_"`` those of the earlier tasks."""
+        stored = Moments(*(self.output.notes[which + name] for name in Moments._fields))
+        return stored if stored.counts.numel() else None
+
+    def keep(self, moments: Moments | None, which: str = "") -> None:
+        """Store what :meth:`moments` returns, and set the rows that follow from it."""
+        parts = moments or [torch.empty(0)] * 3
+        self.output.notes |= {which + n: p for n, p in zip(Moments._fields, parts, strict=True)}
+        if not which:
+            grown = moments is not None and len(self.output.closed_weight)
+            rows = moments.rows() if moments and grown else torch.empty(0)
+            self.output.fitted = rows.to(self.output.open_weight)
+
+    @property
+    def by_means(self) -> bool:
+        """Whether it keeps means. It cannot once it has closed a class without them."""
+        wanted = getattr(self.method.config, "head", None) == "means" and self.output is not None
+        if not wanted or not self.one_class_each(torch.tensor(0)):
+            return False
+        whole = self.output.out_features == len(self.names)
+        return whole and bool(self.output.fitted.numel() or not len(self.output.closed_weight))
+
+    def see(self, batches: Iterable[Mapping[str, Any]]) -> None:
+        """Set the head from the open task's data. Untrained rows start from it too."""
+        if not self.by_means:
+            return
+        sample = Sample(range(self.start, self.output.out_features))
+        sample.fill(batches)
+        if sample.batches:
+            self.sample, self.fitted_to = sample, None
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Take the means again, if the adapter has changed since they were taken."""
+        if not (self.sample.batches and self.active) or self.output.transparent:
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            if (checksum := self._checksum()) != self.fitted_to:
+                Context().run(self._fit)  # outside any call of PFD's that is under way
+                self.fitted_to = checksum
+
+    def _fit(self) -> None:
+        labels = torch.cat([batch["labels"].flatten() for batch in self.sample.batches])
+        after = before = self._features()
+        if (past := self.moments("past_")) is not None:
+            with self.method.as_closed(self.output.notes["closing"]):
+                before = self._features()
+        if not (finite := (before + after).isfinite().all(1)).any():
+            return
+        labels, before, after = labels[finite], before[finite], after[finite]
+        own = now = Moments.of(after, labels, self.output.out_features)
+        if past is not None:
+            now = past.moved(before, after).joined(own)
+        if (last := self.moments()) is not None:  # a task may go on without some of its classes
+            absent = now.counts == 0
+            now.counts[absent], now.means[absent] = last.counts[absent], last.means[absent]
+        self.keep(now)
+        if self.sample.complete and self._untrained():
+            self._start_rows(own, after, labels)
+
+    def _features(self) -> Tensor:
+        device, parts = self.method.first.shape.device, []
+        with self._reading():
+            for batch in self.sample.batches:
+                inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
+                del inputs["labels"]
+                parts.append(self.model(**inputs)[0].float().cpu())
+        return torch.cat(parts)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        modes = {module: module.training for module in self.model.modules()}
+        self.output.transparent = True
+        try:
+            self.model.eval()
+            yield
+        finally:
+            self.output.transparent = False
+            for module, training in modes.items():
+                module.training = training
+
+    def _checksum(self) -> list[float]:
+        held = [tensor for update in self.method.updates.values() for tensor in update.buffers()]
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        tensors = (*self.method.parameters(), *held, *trained)
+        return [float(tensor.double().square().sum().nan_to_num()) for tensor in tensors]
+
+    def _adapted(self) -> bool:
+        """Whether the open task has trained."""
+        return any(update.B.any() for update in self.method.updates.values())
+
+    def _untrained(self) -> bool:
+        """Whether the open rows are still as they were drawn."""
+        notes, closed = self.output.notes, len(self.output.closed_weight)
+        return not (self._adapted() or notes["past_counts"][closed:].any())
+
+    def _start_rows(self, own: Moments, features: Tensor, labels: Tensor) -> None:
+        """Start the loss from rows that are about right, so that it has no cause to move far."""
+        rows = own.rows(shrinkage=1.0)
+        if (margin := (features * rows[labels]).sum(1).mean()) > 0:
+            self.output.open_weight.copy_(rows[len(self.output.closed_weight) :] * _MARGIN / margin)
+            if self.output.open_bias is not None:
+                self.output.open_bias.zero_()
+
+    def next_task(self, classes: int, close: Callable[[], Tensor | None]) -> None:
+        """Take the open task's means, ``close`` it, and make room for new classes."""
+        if self.output is None and not classes:
+            close()
+            return
+        self.refresh()
+        if classes and self.output is not None:
+            self._check_fitted(self.blind)
+        now = self.moments() if self.by_means else None
+        if classes:
+            self.grow(classes)
+        closing = close()
+        self.output.notes["closing"] = torch.empty(0) if closing is None or not now else closing
+        self.restart(now and now.padded(0, classes))
+
+    def restart(self, moments: Moments | None) -> None:
+        """Take these as the statistics of all tasks so far, and forget the sample."""
+        self.keep(moments, "past_")
+        self.keep(moments)
+        self.sample, self.fitted_to, self.blind = Sample(range(0)), None, False
+
+    def _check_fitted(self, trained: bool) -> None:
+        seen = self.output.notes["counts"][len(self.output.closed_weight) :].any()
+        if trained and self.by_means and not seen:
+            raise InputError(
+                "This task trained without its labels reaching the model, so its classes have no "
+                "means. Call adapterbook.fit_means(model, batches) with its labelled batches, or "
+                "give Trainer callbacks=[adapterbook.Callback()]."
+            )
+
+    def _with_loss(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+        if not (self.active and self.by_means) or self.output.transparent:
+            return super()._with_loss(forward, inputs)
+        if not (self.model.training and torch.is_grad_enabled()):
+            if self.output.fitted.numel() and not self.sample.batches:
+                self._check_fitted(self._adapted())
+            return super()._with_loss(forward, inputs)
+        if not self.sample.batches:
+            self.sample = Sample(range(self.start, self.output.out_features))
+        self.sample.offer(inputs)
+        self.blind = inputs.get("labels") is None
+        return super()._with_loss(forward, inputs)
