@@ -88,7 +88,10 @@ def test_an_adapter_gives_the_same_logits_and_is_saved_again_whole(name, tmp_pat
     model, base = open_adapter(name), name.split("-")[1]
     assert_close(logits(model, base), ADAPTERS[name], **OUTPUTS)
     model.save_pretrained(tmp_path)
-    stored = tensors(SAMPLES / "adapters" / name)
+    # Format 1 left the adapter's name in the keys of nested tensors.
+    stored = {
+        k.replace(".default.", "."): v for k, v in tensors(SAMPLES / "adapters" / name).items()
+    }
     assert_close(within(stored, tensors(tmp_path)), stored, atol=0, rtol=0)
     assert_close(logits(open_adapter(name, tmp_path), base), ADAPTERS[name], **OUTPUTS)
 
