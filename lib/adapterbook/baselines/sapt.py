@@ -56,7 +56,7 @@ class Sapt(Blocks):
     title = "SAPT"
     update_type = SaptUpdate
     mergeable = False
-    routers, log, collecting = (), None, False  # PFD's calls ask
+    routers, log = (), None  # PFD's calls ask
 
     def __init__(self, config: SaptConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         super().__init__(config, model, bases)

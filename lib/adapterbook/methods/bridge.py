@@ -292,7 +292,7 @@ class Tuner(BaseTuner):
         own = {k: v for k, v in model.state_dict().items() if f"{UPDATE}{adapter_name}." in k}
         state = {key: state_dict.get(key, tensor) for key, tensor in own.items()}
         method = method_of(model, adapter_name)
-        return state | ({SKETCH: _sketch(method)} if method.needs_its_base else {})
+        return state | ({SKETCH: sketch_of(method)} if method.needs_its_base else {})
 
     @classmethod
     def _remap_adapter_state_dict_for_load(
@@ -321,11 +321,12 @@ class Tuner(BaseTuner):
         check_fit(given, own, free)
         if base is not None:
             method = method_of(model, adapter_name)
-            check_base(base, _sketch(method), method.title)
+            check_base(base, sketch_of(method), method.title)
         return {keys.get(name, PREFIX + name): tensor for name, tensor in given.items()}
 
 
-def _sketch(method: Method) -> Tensor:
+def sketch_of(method: Method) -> Tensor:
+    """Return the :func:`~.files.sketch` of the base weights that a method adapts."""
     layers: Any = map(method.model.get_submodule, method.bases)
     return sketch(layer.unmerged.get("weight", layer.base_layer.weight) for layer in layers)
 

@@ -45,7 +45,9 @@ class Callback(TrainerCallback):
             progress_of(optimizer).update(done=0, memory={})
         progress_of(optimizer, done=state.global_step)
         if (head := _head(model)) is not None:
-            head.see(_batches(kwargs["train_dataloader"], args.per_device_train_batch_size))
+            sample = head.new_sample()
+            sample.fill(_batches(kwargs["train_dataloader"], args.per_device_train_batch_size))
+            head.take(sample)
         self._attachment = attach(model, optimizer, state.max_steps, coto)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -40,6 +40,11 @@ class Moments(NamedTuple):
         )
         return Moments(counts, means, self.scatter)
 
+    def only(self, kept: Tensor) -> "Moments":
+        """Keep the first ``len(kept)`` classes, and of those empty the ones that are false."""
+        counts, means = self.counts[: len(kept)] * kept, self.means[: len(kept)] * kept[:, None]
+        return Moments(counts, means, self.scatter * counts.sum() / self.counts.sum())
+
     def joined(self, other: "Moments") -> "Moments":
         """Return the moments of both sets of examples together."""
         counts = self.counts + other.counts

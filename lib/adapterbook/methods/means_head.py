@@ -6,7 +6,7 @@ with rows that :mod:`~.class_means` sets from a sample of each task.
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from typing import Any, Self
@@ -22,6 +22,7 @@ from adapterbook.methods.sample import Sample
 
 #: Training starts with an example's own logit about this far above the other classes' mean.
 _MARGIN = 8.0
+_SHARED, _REMOVED = -1, -2
 #: Tensors that are saved with the head, but stay on the CPU and out of DDP's broadcasts.
 _NOTES = (*Moments._fields, *(f"past_{n}" for n in Moments._fields), "closing", "owners", "names")
 
@@ -128,14 +129,14 @@ class MeansHead(GrowingHead):
         whole = self.output.out_features == len(self.names)
         return whole and bool(self.output.fitted.numel() or not len(self.output.closed_weight))
 
-    def see(self, batches: Iterable[Mapping[str, Any]]) -> None:
-        """Set the head from the open task's data. Untrained rows start from it too."""
-        if not self.by_means:
-            return
-        sample = Sample(range(self.start, self.output.out_features))
-        sample.fill(batches)
+    def new_sample(self) -> Sample:
+        """Return an empty sample, which wants the open task's classes if it keeps means."""
+        return Sample(range(self.start, self.output.out_features) if self.by_means else range(0))
+
+    def take(self, sample: Sample) -> None:
+        """Set the head from a pass over the open task's data. Untrained rows start from it too."""
         if sample.batches:
-            self.sample, self.fitted_to = sample, None
+            self.sample, self.fitted_to, sample.complete = sample, None, True
             self.refresh()
 
     def refresh(self) -> None:
@@ -218,12 +219,42 @@ class MeansHead(GrowingHead):
         self.refresh()
         if classes and self.output is not None:
             self._check_fitted(self.blind)
-        now = self.moments() if self.by_means else None
+        now, owners = self.moments() if self.by_means else None, self.owners()
         if classes:
             self.grow(classes)
+        else:  # the new task shares the open classes
+            owners[len(self.output.closed_weight) :] = _SHARED
+        self.output.notes["owners"] = F.pad(
+            owners, (0, classes), value=len(self.method.first.ranks)
+        )
         closing = close()
         self.output.notes["closing"] = torch.empty(0) if closing is None or not now else closing
         self.restart(now and now.padded(0, classes))
+
+    def owners(self) -> Tensor:
+        """Return the task that added each class, or a negative number if no one task has it."""
+        stored, classes = self.output.notes["owners"], self.output.out_features
+        unknown = torch.full((classes,), 0 if len(self.method.first.ranks) == 1 else _SHARED)
+        return stored if len(stored) == classes else unknown
+
+    def remove_classes(self, task: int) -> None:
+        """Drop a task's classes. Those before a class that stays keep their rows, and never win."""
+        self.refresh()
+        owners, moments = self.owners(), self.moments()
+        gone = (owners == task) | (owners == _REMOVED)
+        owners = torch.where(gone, _REMOVED, owners - (owners > task).long())
+        if gone.any() and not gone.all():
+            end, (weight, bias) = int((~gone).nonzero()[-1]) + 1, self.output.trained()
+            weight[gone] = weight[~gone].mean(0)
+            if bias is not None:
+                bias[gone] = bias[~gone].mean() - FAR
+            owners, closed = owners[:end], len(self.output.closed_weight)
+            if closed >= end:  # the task before it is the open one again
+                closed = end - int(owners.unique_consecutive(return_counts=True)[1][-1])
+            self.output.set_rows(weight[:end], bias if bias is None else bias[:end], closed)
+            moments = moments and moments.only(~gone[:end])
+        self.output.notes["owners"] = owners
+        self.restart(moments)
 
     def restart(self, moments: Moments | None) -> None:
         """Take these as the statistics of all tasks so far, and forget the sample."""
@@ -248,7 +279,7 @@ class MeansHead(GrowingHead):
                 self._check_fitted(self._adapted())
             return super()._with_loss(forward, inputs)
         if not self.sample.batches:
-            self.sample = Sample(range(self.start, self.output.out_features))
+            self.sample = self.new_sample()
         self.sample.offer(inputs)
         self.blind = inputs.get("labels") is None
         return super()._with_loss(forward, inputs)

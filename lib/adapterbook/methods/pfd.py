@@ -17,9 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
-from adapterbook.methods import pfd_calls
+from adapterbook.methods import pfd_calls, pfd_noise
 from adapterbook.methods.base import (
     Method,
+    Step,
     Update,
     add_low_rank,
     distributed,
@@ -28,7 +29,7 @@ from adapterbook.methods.base import (
     precise,
 )
 from adapterbook.methods.bridge import AdapterConfig, register
-from adapterbook.methods.options import Count, Index, Positive, PositiveShare
+from adapterbook.methods.options import Count, Index, NonNegative, Positive, PositiveShare
 from adapterbook.methods.targets import block_of
 from adapterbook.methods.wrapping import Wrap
 
@@ -54,6 +55,8 @@ class PFDConfig(AdapterConfig):
         features: Take features from the ``"adapted"`` model as it runs, or from the ``"base"``
             model, which costs a second pass over the prompt.
         detach_old: Let no gradient pass through the old blocks, as in the authors' code.
+        noise: The size of the noise that keeps a task's prompts from being read out of its means,
+            in units of what one token adds. At 0 the means are exact, as in the paper.
         head: Predict among the classes of several tasks by their ``"means"``, or by rows that
             start at ``"random"`` and train.
     """
@@ -67,24 +70,33 @@ class PFDConfig(AdapterConfig):
     layers: list[Index] | None = None
     features: Literal["adapted", "base"] = "adapted"
     detach_old: bool = False
+    noise: NonNegative = 1.0
     head: Literal["means", "random"] = "means"
 
 
-def similarity(kind: str, features: Tensor, means: Tensor, variances: Tensor) -> Tensor:
-    """Compare ``(batch, 1, n)`` features with ``([batch,] tasks, n)`` means."""
+def similarity(
+    kind: str, features: Tensor, means: Tensor, variances: Tensor, noise: Tensor | float = 0.0
+) -> Tensor:
+    """Compare ``(batch, 1, n)`` features with ``([batch,] tasks, n)`` means.
+
+    ``noise`` is the squared length of the noise in each mean, which must not count against it.
+    """
     if kind == "l2":
-        return -(features - means).norm(dim=-1)
+        squares = (features - means).norm(dim=-1) ** 2 - noise
+        return -squares.sign() * squares.abs().sqrt()
     if kind == "dot":
         return (features * means).sum(-1) / math.sqrt(features.shape[-1])
     if kind == "cosine":
-        return F.cosine_similarity(features, means, dim=-1)
+        signal = 1 - noise / means.square().sum(-1).clamp(min=1e-30)
+        return F.cosine_similarity(features, means, dim=-1) / signal.clamp(min=1e-3).sqrt()
     if kind != "gaussian" or not variances.numel():
         raise InputError(
             f"This adapter cannot route by similarity={kind!r}. Use 'l2', 'dot' or 'cosine', or "
             "train with 'gaussian' from the start."
         )
     spread = variances + 1e-6
-    return -((features - means) ** 2 / spread + (2 * math.pi * spread).log()).sum(-1) / 2
+    squares = (features - means) ** 2 - torch.as_tensor(noise)[..., None] / means.shape[-1]
+    return -(squares / spread + (2 * math.pi * spread).log()).sum(-1) / 2
 
 
 def route(scores: Tensor, top_k: int | None, top_p: float, temperature: float) -> Tensor:
@@ -96,6 +108,9 @@ def route(scores: Tensor, top_k: int | None, top_p: float, temperature: float) -
     return torch.zeros_like(scores).scatter_(1, order[:, :top_k], kept)
 
 
+_BY_TASK = ("scales", "means", "variances", "counts", "noise")
+
+
 class Block(NamedTuple):
     """What one task owns in one layer."""
 
@@ -105,6 +120,7 @@ class Block(NamedTuple):
     mean: Tensor
     variance: Tensor
     seen: Tensor
+    noise: Tensor
 
 
 def split_blocks(state: dict[str, Tensor]) -> list[Block]:
@@ -113,13 +129,15 @@ def split_blocks(state: dict[str, Tensor]) -> list[Block]:
     downs = torch.cat([state["old_A"], state["A"]]).split(ranks)
     ups = torch.cat([state["old_B"], state["B"]], dim=1).split(ranks, dim=1)
     rest = (state[name] for name in ("scales", "means", "variances", "counts"))
-    return [Block(*parts) for parts in zip(downs, ups, *rest, strict=True)]
+    noise = state.get("noise", torch.zeros_like(state["scales"]))  # format 1 has none
+    return [Block(*parts) for parts in zip(downs, ups, *rest, noise, strict=True)]
 
 
 class PFDUpdate(Update):
     """One layer's blocks, stacked so that any number cost two products. The last one trains."""
 
-    resizable = ("A", "B", "old_A", "old_B", "ranks", "scales", "means", "variances", "counts")
+    resizable = ("A", "B", "old_A", "old_B", "ranks", *_BY_TASK)
+    since_format_2 = ("noise",)
     A: Tensor
     B: Tensor
     old_A: Tensor  # (q, in)
@@ -129,6 +147,7 @@ class PFDUpdate(Update):
     means: Tensor  # (tasks, out), or (tasks, 0) in a layer that copies another's weights
     variances: Tensor  # the same, but (tasks, 0) unless the similarity is Gaussian
     counts: Tensor  # (tasks,)
+    noise: Tensor  # (tasks,), the squared length of the noise in each mean
 
     def __init__(self, config: PFDConfig, base: nn.Module, name: str) -> None:
         super().__init__(config, base, name)
@@ -139,6 +158,8 @@ class PFDUpdate(Update):
         self.source = name
         #: Features of the step under way, which join the mean when it ends.
         self.pending: list[Tensor] = []
+        #: How far the tokens of the latest prompts lay from their means.
+        self.spread = like.new_zeros(())
 
     def fresh_block(self, config: PFDConfig, rank: int) -> Block:
         """Return a block that adds nothing and has seen nothing."""
@@ -151,6 +172,7 @@ class PFDUpdate(Update):
             new(width),
             new(width if config.similarity == "gaussian" else 0),
             new((), dtype=torch.long),
+            new(()),
         )
 
     def blocks(self) -> list[Block]:
@@ -160,7 +182,7 @@ class PFDUpdate(Update):
     def set_blocks(self, blocks: list[Block]) -> None:
         """Hold these blocks from now on."""
         like = self.old_A
-        downs, ups, scales, means, variances, counts = (
+        downs, ups, *by_task = (
             [
                 part.to(like.device, like.dtype if part.is_floating_point() else None)
                 for part in parts
@@ -172,8 +194,7 @@ class PFDUpdate(Update):
         self.renew("A", downs[-1].contiguous())
         self.renew("B", ups[-1].contiguous())
         self.register_buffer("ranks", torch.tensor([len(A) for A in downs], device=like.device))
-        stacks = {"scales": scales, "means": means, "variances": variances, "counts": counts}
-        for name, parts in stacks.items():
+        for name, parts in zip(_BY_TASK, by_task, strict=True):
             self.register_buffer(name, torch.stack(parts))
 
     def forward(self, base: nn.Module, x: Tensor) -> Tensor:
@@ -185,7 +206,10 @@ class PFDUpdate(Update):
     def _routed(self, base: nn.Module, x: Tensor, B: Tensor) -> Tensor:
         y, call = base(x), pfd_calls.current(self.method)
         if self.source == self.name and self.name not in call.routes:
-            call.routes[self.name] = self._weigh(call.pool(y, self.name), call)
+            features = call.pool(y, self.name).to(self.means.dtype)
+            call.routes[self.name] = self._weigh(features, call)
+            if call.learning or self.method.collecting:
+                self._offer(y, features, call)
         if call.base_only:
             return y
         x = x.to(self.A.dtype)
@@ -200,27 +224,49 @@ class PFDUpdate(Update):
         if self.method.config.detach_old:
             old = len(self.old_A)
             hidden = torch.cat([hidden[..., :old].detach(), hidden[..., old:]], dim=-1)
-        return add_low_rank(y, hidden, up)
+        y = add_low_rank(y, hidden, up)
+        if self.name in call.features and y.requires_grad:
+            y.register_hook(lambda _: self._accept(call))
+        return y
+
+    def _offer(self, y: Tensor, features: Tensor, call: pfd_calls.Call) -> None:
+        """Hold features back until a gradient shows that their examples are being trained on."""
+        call.features[self.name] = features
+        if self.method.config.noise and call.tokens is not None:
+            squares = call.pool(y.detach().norm(dim=-1, keepdim=True).float() ** 2, self.name)
+            lengths = y.shape[1] if call.mask is None else call.mask.sum(1).to(y.device)
+            spreads = squares[:, 0] - features.square().sum(1) * (1 - 1 / lengths)
+            self.spread = spreads.where(spreads.isfinite(), 0).mean().clamp(min=0).sqrt()
+        if self.method.collecting:
+            self._accept(call)
+        elif self.A.grad is None:  # the last gradients were thrown away, if no step took them
+            self.pending = []
+
+    def _accept(self, call: pfd_calls.Call) -> None:
+        if (features := call.features.pop(self.name, None)) is not None:
+            self.pending.append(features)
+            if self is self.method.routers[0] and self.method.config.noise:
+                self.method.mark(call)
 
     def _weigh(self, features: Tensor, call: pfd_calls.Call) -> Tensor:
         """Return the ``(batch, tasks)`` weights of these ``(batch, out)`` features."""
-        config, features = self.method.config, features.to(self.means.dtype)
+        config = self.method.config
         if not self.means.shape[1]:
             raise InputError(f"{self.name} has no means. Route in the layers used in training.")
-        if call.learning or self.method.collecting:
-            self.pending.append(features)
         means, variances, known = self.means, self.variances, self.counts > 0
+        noise = self.noise.clone()
         if call.learning:
             # An example joins the open task's mean before it is routed, but its batch-mates join
             # only when the step ends. So accumulation and the number of ranks change nothing.
             means, variances = (m.repeat(len(features), 1, 1) for m in (means, variances))
             gap, share = features - means[:, -1], 1 / (self.counts[-1] + 1)
             means[:, -1] += share * gap
+            noise[-1] *= (1 - share) ** 2
             if variances.numel():
                 variances[:, -1] = (1 - share) * (variances[:, -1] + share * gap**2)
         known[-1] &= not self.method.closed_only
         known[-1] |= call.learning | ~known.any()
-        scores = similarity(config.similarity, features[:, None], means, variances)
+        scores = similarity(config.similarity, features[:, None], means, variances, noise)
         if self.method.force is not None:
             return self.method.force(scores)
         scores = scores.masked_fill(~known, -math.inf)
@@ -233,7 +279,9 @@ class PFDUpdate(Update):
         """Return the pending features' count, and their first two moments about the mean."""
         gaps = torch.cat([self.means[:0], *self.pending]) - self.means[task]
         self.pending = []
-        return torch.cat([gaps.new_tensor([len(gaps)]), gaps.sum(0), gaps.square().sum(0)])
+        finite = gaps.isfinite().all(1, keepdim=True)
+        gaps = gaps.where(finite, 0)
+        return torch.cat([finite.sum(0).to(gaps), gaps.sum(0), gaps.square().sum(0)])
 
     def absorb(self, sums: Tensor, task: int) -> None:
         """Add what :meth:`take_pending` gave, perhaps summed over ranks, to a task's statistics."""
@@ -246,19 +294,12 @@ class PFDUpdate(Update):
             square = (before * self.variances[task] + second) / total
             self.variances[task] = (square - (first / total) ** 2).clamp(min=0)
 
-    def settle(self) -> None:
-        """Absorb features that no optimiser step has claimed."""
-        if self.pending:
-            self.absorb(self.take_pending(-1), -1)
-
     def loaded(self) -> None:
         self.pending = []
         for empty in (stored for stored in (self.means, self.variances) if not stored.numel()):
             empty.resize_(len(self.ranks), 0)
-
-    def _save_to_state_dict(self, *args: Any) -> None:
-        self.settle()
-        super()._save_to_state_dict(*args)
+        if not self.noise.numel():
+            self.noise = torch.zeros_like(self.scales)
 
 
 class PFD(Method):
@@ -282,22 +323,52 @@ class PFD(Method):
         self.force: Callable[[Tensor], Tensor] | None = None
         self.log: list[dict[str, Tensor]] | None = None
         self.collecting = self.closed_only = False
+        #: Marks of the pending prompts, and what :mod:`~.pfd_noise` keeps out of the adapter's file.
+        self.marks: list[int] = []
+        self.secret: dict[str, Any] = {}
 
     @classmethod
     def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
         return pfd_calls.Calls(model, active).wraps
 
+    def begin_step(self, step: Step) -> None:
+        self.secret = step.memory.setdefault("pfd", self.secret)  # so that a resume is exact
+
     def on_any_step(self) -> None:
         self.absorb(-1)
 
+    def mark(self, call: pfd_calls.Call) -> None:
+        """Note the prompts of a call whose features are pending."""
+        if call.tokens is not None:
+            self.marks += pfd_noise.mark_prompts(call.tokens, call.mask)
+
+    def check_means(self, learning: bool) -> None:
+        """Refuse to route while a trained task could never be chosen."""
+        counts = self.routers[0].counts.tolist()
+        if len(counts) == 1 or self.force is not None or self.collecting:
+            return
+        for task in (
+            task for task, count in enumerate(counts[: -1 if learning else None]) if not count
+        ):
+            if any(update.blocks()[task].B.any() for update in self.updates.values()):
+                raise InputError(
+                    f"Task {task} has no means, so no input would reach it. Call "
+                    f"adapterbook.fit_means(model, batches, task={task}) with some of its prompts."
+                )
+
     def absorb(self, task: int) -> None:
         """Add the pending features of all ranks to a task's means, in one reduction."""
+        if self.config.noise:
+            pfd_noise.uncover(self.secret, self.routers, task)
         sums = [router.take_pending(task) for router in self.routers]
         if distributed():
             dist.all_reduce(flat := torch.cat(sums))
             sums = list(flat.split([len(part) for part in sums]))
         for router, part in zip(self.routers, sums, strict=True):
             router.absorb(part, task)
+        if self.config.noise:
+            pfd_noise.cover(self.secret, self.routers, task, self.marks, self.config.noise)
+        self.marks = []
 
     def next_task(self, rank: int | None) -> None:
         for update in self.updates.values():

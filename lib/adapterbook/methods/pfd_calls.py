@@ -40,6 +40,9 @@ class Call:
     length: int | None = None
     batch: int | None = None
     base_only: bool = False
+    #: Its tokens or their embeddings, and by layer the features that await a gradient.
+    tokens: Tensor | None = None
+    features: dict[str, Tensor] = field(default_factory=dict)
 
     def pool(self, y: Tensor, name: str, largest: bool = False) -> Tensor:
         """Average a layer's output over each example's prompt, or take its ``largest`` values."""
@@ -187,10 +190,10 @@ class Calls:
         positions, attention = inputs.get("position_ids"), inputs.get("attention_mask")
         if attention is None and positions is not None and (positions[..., 1:] == 0).any():
             raise InputError("PFD routes each example apart, so pad a batch instead of packing it.")
-        if not learning and not method.collecting:
-            for router in method.routers:
-                router.settle()
-        return Call(method, _prompt_mask(given, attention, labels), learning, length=length)
+        if method.routers:
+            method.check_means(learning)
+        mask, text = _prompt_mask(given, attention, labels), (t for t in tokens if t is not None)
+        return Call(method, mask, learning, length=length, tokens=next(text, None))
 
     @contextmanager
     def _binding_checkpoints(self, call: Call) -> Iterator[None]:

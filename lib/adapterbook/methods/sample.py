@@ -28,7 +28,7 @@ class Sample:
     def offer(self, batch: Mapping[str, Any]) -> None:
         """Keep those rows of a model's inputs whose classes have room."""
         labels = batch.get("labels")
-        if self.complete or labels is None or labels.is_floating_point():
+        if self.complete or not self.classes or labels is None or labels.is_floating_point():
             return
         if labels.numel() != len(labels):
             return
@@ -49,8 +49,7 @@ class Sample:
     def fill(self, batches: Iterable[Mapping[str, Any]]) -> None:
         """Go through a task's data, until every class is full."""
         with torch.random.fork_rng([]):  # so that training draws what it would have drawn
-            for batch in batches:
+            for batch in batches if self.classes else ():
                 self.offer(batch)
                 if all(self.counts[label] >= self.room for label in self.classes):
                     break
-        self.complete = True

@@ -1,6 +1,6 @@
 """Move a continual learner from one task to the next."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,6 +9,8 @@ from torch import nn
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules, method_of, saved_modules
 from adapterbook.methods.options import Count, Index, check
+from adapterbook.methods.pfd import PFD
+from adapterbook.methods.pfd_tasks import fit_routes
 
 
 def next_task(
@@ -46,6 +48,40 @@ def next_task(
     method.config.inference_mode = False  # it may have been loaded for inference
     for module in saved_modules(method.model).values():
         module.requires_grad_(True)
+
+
+def fit_means(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int = -1) -> None:
+    """Take a task's means anew, from one pass over its data in eval mode.
+
+    For PFD these are the means that route: those kept during training mix all its stages, and these
+    describe the model as it is now. Labelled batches of the open task also set the class means of
+    an SD-LoRA or PFD head, as :class:`Callback` does before training.
+
+    Args:
+        model: An SD-LoRA or PFD model.
+        batches: The model's inputs, as for training. With several ranks, each gives its share.
+        task: A PFD task's place in the sequence; by default the last.
+    """
+    method = method_of(model)
+    if method is None or not (isinstance(method, PFD) or (method.continual and task == -1)):
+        raise InputError("fit_means needs a PFD model, or the open task of an SD-LoRA model.")
+    sample = method.head.new_sample()
+
+    def sampled() -> Iterator[Mapping[str, Any]]:
+        for batch in batches:
+            if task in (-1, len(method.first.ranks) - 1):
+                sample.offer(batch)
+            yield batch
+
+    if isinstance(method, PFD):
+        fit_routes(model, sampled(), task)
+    else:
+        sample.fill(batches)
+        if not sample.batches:
+            raise InputError(
+                "fit_means found no labels of the open task's classes in these batches."
+            )
+    method.head.take(sample)
 
 
 def _checked(labels: Any, new_classes: int, head: Any) -> list[str]:
