@@ -96,6 +96,7 @@ def test_an_ensemble_of_uneven_rank_saves_as_a_stock_adapter(stock, tmp_path, ki
     tiny.assert_same(stock.logits(again), stock.logits(model, "merged"))
     saved = json.loads((tmp_path / "merged/adapter_config.json").read_text())
     assert saved["peft_type"] == kind.upper()
+    assert not saved.get("alpha_pattern")
     assert saved.keys() == stock.config(kind).to_dict().keys()
 
 
@@ -119,6 +120,9 @@ def test_an_ensemble_of_uneven_rank_saves_as_a_stock_adapter(stock, tmp_path, ki
         (lambda m: ab.merge(m, PAIR, head="three"), "Unknown head"),
         (lambda m: ab.merge(m, PAIR, name="two"), "delete_adapter"),
         (lambda m: ab.merge(m, PAIR, name="v1.0"), "without dots"),
+        (lambda m: ab.merge(m, PAIR, name="weight"), "cannot name an adapter"),
+        (lambda m: ab.merge(m, PAIR, name="dense"), "saved module"),
+        (lambda m: ab.prune(m, name="score"), "saved module"),
         (lambda m: ab.merge(m.get_base_model(), PAIR), "PeftModel"),
         (lambda m: ab.align(m, "one", "two"), "equal ranks"),
         (lambda m: ab.align(m, "one", "one", steps=-1), "steps must be"),
@@ -153,7 +157,14 @@ def test_unsuitable_adapters_are_refused_by_every_function(stock):
         "export_lora": tiny.adapted("sd_lora", "roberta"),
         "not IA3Config": get_peft_model(tiny.base("roberta"), IA3Config()),
         "path_initial_model": stock.load(stock.config(), stock.config(init_lora_weights="pissa")),
-        "sets bias": stock.load(stock.config(bias="all")),
+        "sets bias": stock.load(stock.config(), stock.config(bias="all")),
+        "sets alora": stock.load(
+            stock.config(alora_invocation_tokens=[3], task_type="CAUSAL_LM", target_modules=None),
+            base=tiny.base("llama"),
+        ),
+        "saves classifier whole": stock.load(
+            stock.config(target_modules=["out_proj"]), stock.config(modules_to_save=["classifier"])
+        ),
         "MultiheadAttention": stock.load(stock.config(target_modules=["0"]), base=attention),
     }
     for message, model in cases.items():

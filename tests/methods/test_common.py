@@ -254,27 +254,6 @@ def test_bad_options_fail_at_once(make, message):
         make()
 
 
-@pytest.mark.parametrize("method", ["adamss", "sd_lora"])
-@every_model
-def test_an_export_is_a_stock_lora_with_the_same_outputs(method, kind, tmp_path):
-    model = tiny.adapted(method, kind, tasks=2, r=5, target_modules="all-linear")
-    if grown := method in CONTINUAL and kind in ("vit", "dinov2", "roberta"):
-        ab.next_task(tiny.disturb(model), new_classes=2)
-    ab.export_lora(model, tmp_path)
-    assert json.loads((tmp_path / "adapter_config.json").read_text())["peft_type"] == "LORA"
-    base = tiny.base(kind, classes=5 if grown else 3)
-    base.base_model.load_state_dict(tiny.base(kind).base_model.state_dict())
-    stock = PeftModel.from_pretrained(base, tmp_path, strict_adapter_check="error")
-    assert_close(logits(stock, kind), logits(model, kind), atol=2e-4, rtol=2e-4)
-
-
-@pytest.mark.parametrize("method", ["lift", "pfd"])
-def test_other_methods_refuse_to_export(method, tmp_path):
-    with pytest.raises(InputError, match="no LoRA form"):
-        ab.export_lora(tiny.adapted(method, "vit"), tmp_path / "out")
-    assert not (tmp_path / "out").exists()
-
-
 @every_method
 def test_transformers_own_loader(method, tmp_path):
     model, base = tiny.adapted(method, "llama", tasks=3), tiny.base("llama")

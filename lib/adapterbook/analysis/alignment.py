@@ -65,7 +65,8 @@ def align(
             part = moving[module]
             aligned[module] = part._replace(down=torch.linalg.solve(p, part.down), up=part.up @ p)
             report[module] = Alignment(float(before), float(after), float(p.norm()))
-    stock.write(model, name, aligned, stock.copy_heads(model, adapter), like=adapter)
+    parts = stock.completed(model, aligned, stock.copy_heads(model, adapter), [adapter])
+    stock.write(model, name, *parts, like=adapter)
     return {module: report[module] for module in moving}
 
 

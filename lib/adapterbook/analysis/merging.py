@@ -16,9 +16,13 @@ from adapterbook.analysis import adapters as stock
 from adapterbook.analysis.adapters import Factors
 from adapterbook.analysis.lego import lego
 from adapterbook.errors import InputError, unknown
+from adapterbook.methods.bridge import base_of
+from adapterbook.methods.fresh import within
 from adapterbook.methods.options import Count, Index, Number, check
+from adapterbook.methods.targets import find_heads
 
 Merge = Literal["ensemble", "fusion", "lego"]
+_CHOOSE_HEAD = "Pass head= with the adapter whose head to keep."
 
 
 @torch.inference_mode(False)  # PEFT could not switch to tensors made in that mode
@@ -45,13 +49,14 @@ def merge(
             DoRA allows only fusion, which averages its magnitudes too.
         name: The new adapter's name.
         rank: For ``lego``, the number of clusters. By default twice the adapters' mean rank.
-        head: The adapter whose ``modules_to_save`` are copied. By default they are averaged.
+        head: The adapter whose task head and other ``modules_to_save`` are copied. By default
+            they are averaged. A module that only others save takes their weighted changes.
         seed: Seeds the clustering.
     """
     stock.check_model(model)
     stock.check_new_name(model, name)
     factors, heads = _merged(model, adapters, weights, method, rank, head, seed)
-    stock.write(model, name, factors, heads, like=adapters[0])
+    stock.write(model, name, *stock.completed(model, factors, heads, adapters), like=adapters[0])
     stock.activate(model, name)
 
 
@@ -93,7 +98,10 @@ def _blends(
     for weight in (point / (points - 1) for point in range(points)):
         try:
             with stock.restored(model):
-                merge(model, pair, [1 - weight, weight], method=method, name=name)
+                with torch.inference_mode(False):
+                    blend = _merged(model, pair, [1 - weight, weight], method)
+                    stock.write(model, name, *blend, like=pair[0])
+                    stock.activate(model, name)
                 yield weight
         finally:
             if name in model.peft_config:
@@ -161,12 +169,17 @@ def _merged(
         bias = _sum([part.bias for part in parts], shares)
         magnitude = _sum([part.magnitude for part in parts], shares)
         factors[module] = Factors(down, up, parts[0].scale, bias, magnitude)
+    heads = stock.read_heads(model, adapters)
     if head is None:
-        heads = stock.read_heads(model, adapters)
         return factors, {name: _mean_head(name, heads[name], weights) for name in heads}
     if head not in adapters:
         raise unknown("head", head, adapters)
-    return factors, stock.copy_heads(model, head)
+    kept, base = stock.copy_heads(model, head), base_of(model)
+    for name, copies in heads.items():
+        if name not in kept and not within(name, find_heads(base)):
+            original = copies[adapters.index(head)]
+            kept[name] = _weighted(name, [*copies, original], [*weights, 1 - sum(weights)])
+    return factors, kept
 
 
 def _weights(given: Any, count: int, method: Merge) -> list[float]:
@@ -208,14 +221,16 @@ def _check_method(
 
 
 def _mean_head(name: str, heads: list[nn.Module], weights: list[float]) -> nn.Module:
+    if min(weights) < 0 or not any(weights):
+        raise InputError(f"{name} has no average under the weights {weights}. {_CHOOSE_HEAD}")
+    return _weighted(name, heads, [weight / sum(weights) for weight in weights])
+
+
+def _weighted(name: str, heads: list[nn.Module], shares: list[float]) -> nn.Module:
     states = [head.state_dict() for head in heads]
     shapes = [{key: tensor.shape for key, tensor in state.items()} for state in states]
-    remedy = "Pass head= with the adapter whose head to keep."
     if any(shape != shapes[0] for shape in shapes):
-        raise InputError(f"The adapters' copies of {name} differ in shape. {remedy}")
-    if min(weights) < 0 or not any(weights):
-        raise InputError(f"{name} has no average under the weights {weights}. {remedy}")
-    shares = [weight / sum(weights) for weight in weights]
+        raise InputError(f"The adapters' copies of {name} differ in shape. {_CHOOSE_HEAD}")
     mean = copy.deepcopy(heads[0])
     for key, tensor in mean.state_dict().items():
         if tensor.is_floating_point():

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from adapterbook.analysis import adapters as stock
-from adapterbook.analysis.adapters import Factors
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.bridge import base_of
 from adapterbook.methods.options import Share, check
@@ -55,8 +54,9 @@ def prune(
     if not pruned:  # PEFT cannot hold an adapter without modules, so one stays and does nothing
         warnings.warn(f"keep={keep!r} keeps no module, so {name!r} has only heads.", stacklevel=3)
         module, part = next(iter(factors.items()))
-        pruned = {module: Factors(part.down, 0 * part.up, part.scale)}
-    stock.write(model, name, pruned, stock.copy_heads(model, adapter), like=adapter)
+        pruned = {module: part.idle()}
+    parts = stock.completed(model, pruned, stock.copy_heads(model, adapter), [adapter])
+    stock.write(model, name, *parts, like=adapter)
     stock.activate(model, name)
 
 

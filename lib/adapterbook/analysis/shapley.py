@@ -57,7 +57,7 @@ def shapley_values(
 
     Args:
         model: A ``PeftModel``. It is left as it is.
-        score: Evaluates the model as it stands, while some players are switched off. Higher should
+        score: Evaluates the model, in eval mode and with some players switched off. Higher should
             be better. It is called once for a coalition, so it should not be random.
         players: All adapted modules of a transformer block together, or each module alone.
         method: ``permutation`` switches the players on in random orders. ``multilinear`` fits all
@@ -79,7 +79,8 @@ def shapley_values(
 
     @cache
     def without(off: tuple[bool, ...]) -> float:
-        with switched_off(model, [n for names in compress(groups.values(), off) for n in names]):
+        names = [name for group in compress(groups.values(), off) for name in group]
+        with stock.evaluating(model), switched_off(model, names):
             return _number(score())
 
     def game(on: np.ndarray) -> float:

@@ -1,82 +1,166 @@
 """Write a low-rank method as a plain LoRA."""
 
+import json
 import os
-import re
-import warnings
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
-from adapterbook.methods.bridge import method_of, saved_modules
+from adapterbook.methods import fresh
+from adapterbook.methods.bridge import adapted_modules, method_of, saved_modules
 from adapterbook.methods.files import PREFIX, WEIGHTS_FILE
 from adapterbook.methods.heads import GrowingLinear
+from adapterbook.methods.targets import find_heads
+
+_CONFIG_FILE, _LABELS_FILE = "adapter_config.json", "labels.json"
+#: The entry of the weights' metadata that marks an export. It holds the text of its labels' file.
+_MARK = "adapterbook_export"
 
 
 @torch.no_grad()
 def export_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Save an AdaMSS or SD-LoRA adapter as a LoRA that PEFT loads without this package.
+    """Save the active AdaMSS or SD-LoRA adapter as a LoRA that PEFT loads without this package.
 
-    The outputs are the same, but it cannot go on training as the original method. If the head has
-    grown, load the base model with ``num_labels`` set to the number of classes so far.
+    It has one rank and one alpha, and brings whatever else a fresh base model would lack, such as
+    a head or the embeddings of added tokens. A classifier's class names go to ``labels.json``.
+    The outputs are the same, but it cannot go on training as the original method.
 
     Args:
         model: An AdaMSS or SD-LoRA model.
-        path: The folder to write.
+        path: The folder to write. An earlier export in it is replaced, and no other file.
     """
     method = method_of(model)
     if method is None:
         raise InputError("export_lora needs a model made with AdaMSSConfig or SDLoraConfig.")
-    factors = {name: update.factors() for name, update in method.updates.items()}
-    has_bias = any(bias is not None for _, _, bias in factors.values())
-    if has_bias and any(bias is None for _, _, bias in factors.values()):
-        warnings.warn(
-            "Only some targets have a bias, so PEFT will load this LoRA but not merge it. "
-            "To merge, call merge_and_unload on the original model.",
-            stacklevel=3,
-        )
-    tensors: dict[str, Tensor] = {}
-    for name, (down, up, bias) in factors.items():
-        tensors |= {f"{name}.lora_A.weight": down, f"{name}.lora_B.weight": up}
-        if has_bias:
-            tensors[f"{name}.lora_B.bias"] = up.new_zeros(len(up)) if bias is None else bias
-    for name, module in saved_modules(method.model).items():
-        tensors |= _plain_state(module, name)
-    rank = max(len(down) for down, _, _ in factors.values())
-    others = {
-        f"^{re.escape(n)}": len(down) for n, (down, _, _) in factors.items() if len(down) < rank
-    }
+    with _unmerged(model):
+        config, tensors = _as_lora(method)
+    try:
+        _write(Path(path), config, tensors, _class_names(method.model))
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"Cannot export to {path} ({error}). Name another folder.") from error
+
+
+def _as_lora(method: Any) -> tuple[LoraConfig, dict[str, Tensor]]:
+    base, targets = method.model, list(method.updates)
+    tensors, biases, rank = _factors(method)
+    saved = saved_modules(base)
+    for name, module in saved.items():
+        tensors |= _head_state(module, name)
+    whole = list(method.config.modules_to_save or ())
+    for name, module in fresh.altered_modules(base).items():
+        if fresh.within(name, saved):
+            continue
+        if not (name in targets or any(module.children()) or fresh.is_ambiguous([name], base)):
+            whole.append(name)  # the others are loaded into the base model itself
+        tensors |= _own_state(module, f"{name}.base_layer" if name in targets else name)
+    # PEFT cannot merge a LoRA's own bias into a layer that has none, and has one switch for all.
+    lora_bias = len(biases) == len(targets)
+    for name, bias in biases.items():
+        if lora_bias:
+            tensors[f"{name}.lora_B.bias"] = bias
+        else:
+            tensors[f"{name}.base_layer.bias"] = method.bases[name].bias + bias
     config = LoraConfig(
         r=rank,
         lora_alpha=rank,
-        rank_pattern=others,
-        alpha_pattern=others,
-        lora_bias=has_bias,
-        target_modules=list(factors),
-        fan_in_fan_out=any(isinstance(base, Conv1D) for base in method.bases.values()),
-        modules_to_save=method.config.modules_to_save,
+        lora_bias=lora_bias,
+        bias="lora_only" if biases and not lora_bias else "none",
+        target_modules=fresh.pattern(targets) if fresh.is_ambiguous(targets, base) else targets,
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in method.bases.values()),
+        modules_to_save=whole or None,
         task_type=method.config.task_type,
         base_model_name_or_path=method.config.base_model_name_or_path,
         revision=method.config.revision,
         inference_mode=True,
     )
-    base_type = type(method.model)
-    loader = {"base_model_class": base_type.__name__, "parent_library": base_type.__module__}
-    config.save_pretrained(str(path), auto_mapping_dict=None if config.task_type else loader)
-    tensors = {PREFIX + key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-    save_file(tensors, Path(path, WEIGHTS_FILE), metadata={"format": "pt"})
+    if not config.task_type:
+        kind = type(base)
+        config.auto_mapping = {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+    return config, tensors
 
 
-def _plain_state(module: nn.Module, prefix: str) -> dict[str, Tensor]:
-    """Return a module's state, with each growing layer as the Linear that it amounts to."""
-    state = module.state_dict(prefix=f"{prefix}.")
-    for name, layer in module.named_modules(prefix=prefix):
-        if isinstance(layer, GrowingLinear):
-            state = {key: value for key, value in state.items() if not key.startswith(f"{name}.")}
-            whole = {f"{name}.weight": layer.weight, f"{name}.bias": layer.bias}
-            state |= {key: value for key, value in whole.items() if value is not None}
+@contextmanager
+def _unmerged(model: nn.Module) -> Iterator[None]:
+    """Show the base weights as they were loaded, for a while."""
+    with ExitStack() as stack:
+        for layer in adapted_modules(model).values():
+            if layer.merged:
+                stack.callback(layer.merge, adapter_names=list(layer.merged_adapters))
+                layer.unmerge()
+        yield
+
+
+def _factors(method: Any) -> tuple[dict[str, Tensor], dict[str, Tensor], int]:
+    """Return the factors, padded with zeros to one rank, the changes to biases, and that rank."""
+    found = {name: update.factors() for name, update in method.updates.items()}
+    rank, tensors = max(len(down) for down, _, _ in found.values()), {}
+    for name, (down, up, _) in found.items():
+        tensors[f"{name}.lora_A.weight"] = F.pad(down, (0, 0, 0, rank - len(down)))
+        tensors[f"{name}.lora_B.weight"] = F.pad(up, (0, rank - len(down)))
+    return tensors, {name: bias for name, (_, _, bias) in found.items() if bias is not None}, rank
+
+
+def _head_state(head: nn.Module, prefix: str) -> dict[str, Tensor]:
+    """Return the state of a module that is saved whole, as the base model's own would hold it."""
+    state = {}
+    for name, module in fresh.plain_modules(head, prefix).items():
+        if isinstance(module, GrowingLinear):
+            rows = {f"{name}.weight": module.weight, f"{name}.bias": module.bias}
+            state |= {key: value for key, value in rows.items() if value is not None}
+        else:
+            state |= _own_state(module, name)
     return state
+
+
+def _own_state(module: nn.Module, name: str) -> dict[str, Tensor]:
+    """Return a module's tensors, without those of its children."""
+    state = module.state_dict().items()
+    return {f"{name}.{key}".lstrip("."): tensor for key, tensor in state if "." not in key}
+
+
+def _class_names(base: nn.Module) -> list[str]:
+    named = getattr(getattr(base, "config", None), "id2label", None)
+    return [named[key] for key in sorted(named, key=int)] if named and find_heads(base) else []
+
+
+def _write(folder: Path, config: Any, tensors: dict[str, Tensor], labels: list[str]) -> None:
+    """Write the files aside, and only then put them in place of an earlier export's."""
+    text = json.dumps(labels, indent=1) + "\n" if labels else ""
+    earlier, names = _earlier_labels(folder), folder / _LABELS_FILE
+    ours = names.is_file() and names.read_bytes() in {t.encode() for t in (text, earlier) if t}
+    taken = [folder / _CONFIG_FILE, folder / WEIGHTS_FILE] if earlier is None else []
+    for file in taken + ([names] if labels and not ours else []):
+        if file.exists():
+            raise InputError(
+                f"{file} is not part of an earlier export, and would be overwritten. Name another "
+                "folder, or move that file away."
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=folder, prefix=".export-") as draft:
+        config.save_pretrained(draft)
+        tensors = {PREFIX + key: t.to("cpu", copy=True).contiguous() for key, t in tensors.items()}
+        save_file(tensors, Path(draft, WEIGHTS_FILE), metadata={"format": "pt", _MARK: text})
+        if labels:
+            Path(draft, _LABELS_FILE).write_bytes(text.encode())
+        elif ours:
+            names.unlink()
+        for file in Path(draft).iterdir():
+            file.replace(folder / file.name)
+
+
+def _earlier_labels(folder: Path) -> str | None:
+    """Return what an export in this folder wrote as its labels, or ``None`` if there is none."""
+    with suppress(OSError, SafetensorError), safe_open(folder / WEIGHTS_FILE, "pt") as file:
+        return (file.metadata() or {}).get(_MARK)
+    return None
