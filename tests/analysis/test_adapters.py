@@ -158,10 +158,6 @@ def test_unsuitable_adapters_are_refused_by_every_function(stock):
         "not IA3Config": get_peft_model(tiny.base("roberta"), IA3Config()),
         "path_initial_model": stock.load(stock.config(), stock.config(init_lora_weights="pissa")),
         "sets bias": stock.load(stock.config(), stock.config(bias="all")),
-        "sets alora": stock.load(
-            stock.config(alora_invocation_tokens=[3], task_type="CAUSAL_LM", target_modules=None),
-            base=tiny.base("llama"),
-        ),
         "saves classifier whole": stock.load(
             stock.config(target_modules=["out_proj"]), stock.config(modules_to_save=["classifier"])
         ),

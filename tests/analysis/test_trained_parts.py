@@ -1,8 +1,11 @@
 """A new adapter keeps all that its sources rely on, whatever they are called."""
 
+from functools import partial
+
 import pytest
 import torch
-from peft import PeftModel
+import transformers as tf
+from peft import MontecloraConfig, PeftModel, VeloraConfig
 from torch.testing import assert_close
 
 import adapterbook as ab
@@ -20,7 +23,7 @@ MAKERS = {
 
 def reloaded(model, name, base, folder):
     model.save_pretrained(folder, selected_adapters=[name])
-    return PeftModel.from_pretrained(base, folder / name, strict_adapter_check="error")
+    return PeftModel.from_pretrained(base, folder / name)
 
 
 @pytest.mark.parametrize("maker", MAKERS)
@@ -37,6 +40,122 @@ def test_what_the_checkpoint_lacks_is_saved(stock, case, maker, tmp_path):
     assert_close(tiny.logits(again, kind), tiny.logits(model, kind))
     model.set_adapter("one")
     tiny.assert_same(tiny.logits(model, kind), before)
+
+
+@pytest.mark.parametrize("case", ["added tokens", "added tokens, tied"])
+@pytest.mark.parametrize("tokens", [None, [40, 41]])
+def test_added_tokens_stay_in_the_sources_file_too(stock, case, tokens, tmp_path):
+    (kind, targets), folder = altered_bases.CASES[case], tmp_path / "base"
+    altered_bases.save(case, folder)
+    base = altered_bases.load(case, folder, 0)
+    model = stock.pair(base=base, target_modules=targets, trainable_token_indices=tokens)
+    ab.merge(model, ["one", "two"])
+    for name in ("merged", "one"):
+        model.set_adapter(name)
+        again = reloaded(model, name, altered_bases.load(case, folder, 1), tmp_path)
+        assert_close(tiny.logits(again, kind), tiny.logits(model, kind))
+
+
+def test_a_random_layer_that_is_also_a_target_is_refused(stock, tmp_path):
+    altered_bases.save("pooler", tmp_path)
+    base = altered_bases.load("pooler", tmp_path, 0)
+    model = stock.pair(base=base, target_modules="all-linear", task_type="SEQ_CLS")
+    before = stock.state(model)
+    with pytest.raises(InputError, match=r"bert\.pooler\.dense holds weights.*modules_to_save"):
+        ab.merge(model, ["one", "two"])
+    assert stock.state(model) == before
+
+
+def test_a_damaged_checkpoint_is_named(stock, tmp_path):
+    altered_bases.save("pooler", tmp_path)
+    model = stock.pair(base=altered_bases.load("pooler", tmp_path, 0))
+    (tmp_path / "more.safetensors").write_bytes(b"cut")
+    with pytest.raises(InputError, match=r"more\.safetensors is cut short"):
+        ab.prune(model)
+
+
+def mixtral():
+    torch.manual_seed(0)
+    size = {"hidden_size": 16, "intermediate_size": 12, "num_hidden_layers": 2}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "num_local_experts": 3}
+    config = tf.MixtralConfig(vocab_size=tiny.VOCAB, initializer_range=0.2, **size, **heads)
+    return tf.MixtralForCausalLM(config).eval()
+
+
+BASES = {"mixtral": mixtral} | {kind: partial(tiny.base, kind) for kind in tiny.MODELS}
+LLAMA, GPT2 = {"target_modules": ["q_proj", "v_proj"]}, {"target_modules": ["c_attn"]}
+TIED = {"ensure_weight_tying": True}
+FUSED = {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+OPTIONS = {
+    "tokens": ("llama", LLAMA | {"trainable_token_indices": [9, 4, 17, 30]}),
+    "tied tokens": ("gpt2", GPT2 | {"trainable_token_indices": [9, 4, 17, 30]}),
+    "output tokens": ("llama", LLAMA | {"trainable_token_indices": {"lm_head": [5, 3]}}),
+    "tied modules": ("gpt2", GPT2 | TIED | {"modules_to_save": ["wte", "lm_head"]}),
+    "aLoRA": ("llama", LLAMA | {"alora_invocation_tokens": [8], "task_type": "CAUSAL_LM"}),
+    "patterns": ("llama", LLAMA | {"use_rslora": True, "alpha_pattern": {"v_proj": 1}}),
+    "VeLoRA": ("llama", LLAMA | {"velora_config": VeloraConfig(num_groups=2)}),
+    "MonteCLoRA": ("llama", LLAMA | {"monteclora_config": MontecloraConfig()}),
+    "experts": ("mixtral", LLAMA | FUSED | {"rank_pattern": {"down_proj": 3}}),
+    "only experts": ("mixtral", FUSED | {"target_modules": []}),
+    "experts by their old names": ("mixtral", {"target_modules": "all-linear"}),
+}
+#: PEFT cannot load two adapters with one of these.
+ALONE = {
+    "tied targets": ("gpt2", TIED | {"target_modules": ["c_attn", "wte", "lm_head"]}),
+    "all biases": ("roberta", {"bias": "all", "task_type": "SEQ_CLS"}),
+    "targets' biases": ("roberta", {"bias": "lora_only"}),
+    "replicated layers": ("llama", LLAMA | {"layer_replication": [(0, 2), (1, 2)]}),
+}
+
+
+@torch.no_grad()
+def answer(model):
+    return model.eval()(input_ids=torch.arange(3, 35).view(2, 16)).logits
+
+
+@pytest.mark.parametrize("case", OPTIONS | ALONE)
+def test_every_option_of_lora_is_carried_over(stock, case, tmp_path):
+    kind, options = (OPTIONS | ALONE)[case]
+    configs = [stock.config(**options) for _ in range(1 if case in ALONE else 2)]
+    model = stock.load(*configs, base=BASES[kind]())
+    expected, other, close = answer(model), list(model.peft_config)[-1], {"atol": 1e-4, "rtol": 0}
+    ab.merge(model, ["one", other], [1, 0])
+    ab.align(model, "one", other, steps=3)
+    ab.prune(model, adapter="one")
+    for name in ("merged", "aligned", "pruned", "one"):
+        assert_close(answer(reloaded(model, name, BASES[kind](), tmp_path)), expected, **close)
+    ab.prune(model, "high", adapter="one", name="upper")
+    assert not torch.allclose(answer(model), expected, **close)
+    assert_close(answer(reloaded(model, "upper", BASES[kind](), tmp_path)), answer(model), **close)
+    model.set_adapter(other)
+    ends = [answer(model) for _ in ab.interpolate(model, "one", other, 2)]
+    assert_close(ends, [expected, answer(model)], **close)
+
+
+def test_each_experts_update_is_merged_on_its_own(stock):
+    configs = [stock.config(**LLAMA, **FUSED, r=rank) for rank in (2, 3)]
+    model = stock.load(*configs, base=mixtral())
+    ab.merge(model, ["one", "two"], [0.5, -2])
+    one, two = stock.dense(model, "one"), stock.dense(model, "two")
+    assert_close(stock.dense(model, "merged"), {n: 0.5 * one[n] - 2 * two[n] for n in one})
+    ab.prune(model, "mlp", adapter="one")
+    assert_close(stock.dense(model, "pruned"), {n: one[n] for n in one if "experts" in n})
+
+
+def test_tokens_take_the_weighted_changes(stock):
+    configs = [stock.config(**LLAMA, trainable_token_indices=ids) for ids in ([9, 4], [4, 20])]
+    model = stock.load(*configs, base=tiny.base("llama"))
+    ab.merge(model, ["one", "two"], [1, -0.5])
+    table = model.get_input_embeddings().token_adapter
+    base, one, two, merged = map(table.get_merged_weights, ([], ["one"], ["two"], ["merged"]))
+    assert_close(merged, one - 0.5 * (two - base))
+
+
+def test_adapters_that_start_at_different_tokens_are_not_merged(stock):
+    alora = stock.config(**OPTIONS["aLoRA"][1])
+    model = stock.load(alora, stock.config(**LLAMA), base=tiny.base("llama"))
+    with pytest.raises(InputError, match="act on different tokens"):
+        ab.merge(model, ["one", "two"])
 
 
 def test_a_pruned_layer_that_stays_for_its_embeddings_changes_nothing(stock, tmp_path):

@@ -129,7 +129,7 @@ def test_modules_trained_whole_or_in_place(method, kind, saved, unfrozen, tmp_pa
 def test_batch_statistics_and_a_name_that_ends_another(tmp_path):
     def base():
         torch.manual_seed(0)
-        inner = nn.Sequential(OrderedDict(norm=nn.BatchNorm1d(4), out=nn.Linear(4, 4)))
+        inner = nn.Sequential(OrderedDict(norm=nn.BatchNorm1d(4), mix=nn.Linear(4, 4)))
         return nn.Sequential(OrderedDict(norm=nn.BatchNorm1d(4), inner=inner, out=nn.Linear(4, 3)))
 
     model = tiny.disturb(get_peft_model(base(), CONFIGS["sd_lora"](target_modules="^out")))

@@ -1,43 +1,38 @@
 """Read PEFT's LoRA, DoRA and HiRA adapters as plain matrices, and write matrices as a new adapter.
 
-No other file of this package knows how PEFT stores them.
+Only this file, ``experts`` and ``parts`` know how PEFT stores them.
 """
 
 import copy
 import math
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
 from peft import PeftModel
-from peft.utils import ModulesToSaveWrapper
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from torch import Tensor, nn
 
+from adapterbook.analysis import experts, parts
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods import fresh
 from adapterbook.methods.bridge import AdapterConfig, adapted_modules, base_of
 from adapterbook.methods.coto import KEEP_BASE
 
-#: Options with which an adapter is more than the tensors of :class:`Factors` and its heads.
-_UNSUPPORTED = (
-    "alora_invocation_tokens",
-    "arrow_config",
-    "ensure_weight_tying",
-    "kasa_config",
-    "megatron_config",
-    "monteclora_config",
-    "target_parameters",
-    "trainable_token_indices",
-    "use_bdlora",
-    "use_qalora",
-    "velora_config",
-)
-#: Options with which an adapter changes the base model, under all the others too.
-_INVASIVE = ("bias", "layer_replication")
+#: Options with which an adapter's update is not the product of two free matrices.
+_UNSUPPORTED = ("arrow_config", "kasa_config", "megatron_config", "use_bdlora", "use_qalora")
+#: Options that matter only to training, as a new adapter has them.
+_PLAIN = {
+    "init_lora_weights": True,
+    "ensure_weight_tying": False,
+    **dict.fromkeys(["eva_config", "monteclora_config", "velora_config"]),
+}
+#: Options with which an adapter changes the base model under all others, and their defaults.
+_INVASIVE = {"bias": "none", "layer_replication": None}
 #: PEFT leaves out of an adapter's file every key that ends in another adapter's name.
 _TENSOR_NAMES = ("weight", "bias")
 
@@ -50,7 +45,7 @@ class Factors(NamedTuple):
 
     down: Tensor  # (rank, d_in), with a convolution's kernel flattened
     up: Tensor  # (d_out, rank)
-    scale: float = 1.0  # taken out of the factors again when they are written
+    scale: float = 1.0  # sets a new adapter's alpha
     bias: Tensor | None = None  # with lora_bias: what is added to the output
     magnitude: Tensor | None = None  # DoRA's
 
@@ -80,11 +75,13 @@ def check_model(model: Any) -> None:
                 "not be the pretrained ones. Save it as a plain LoRA, with save_pretrained's "
                 "path_initial_model_for_weight_conversion, and load that on a fresh base model."
             )
-        for option in _INVASIVE:
-            if getattr(config, option, None) not in (None, "none"):
+    for option, off in _INVASIVE.items():
+        values = {name: getattr(config, option, off) for name, config in model.peft_config.items()}
+        for name, value in values.items():
+            if value != off and any(other != value for other in values.values()):
                 raise InputError(
-                    f"Adapter {name!r} sets {option}, so it changes the base model under every "
-                    "adapter. Load only adapters without that option, on a fresh base model."
+                    f"Adapter {name!r} sets {option}, so it has changed the base model under the "
+                    "other adapters too. Load it apart from them, on a fresh base model."
                 )
     if any(layer.merged for layer in adapted_modules(model).values()):
         raise InputError("An adapter is merged into the weights. Call unmerge_adapter() first.")
@@ -115,14 +112,14 @@ def layers_of(model: Any, adapter: str) -> dict[str, Any]:
     if not isinstance(adapter, str) or adapter not in model.peft_config:
         raise unknown("adapter", adapter, model.peft_config)
     for option in _UNSUPPORTED:
-        if (value := getattr(model.peft_config[adapter], option, None)) and value != "none":
+        if getattr(model.peft_config[adapter], option, None):
             raise InputError(
                 f"Adapter {adapter!r} sets {option}, so it is more than a low-rank update of each "
                 "layer. Use an adapter trained without that option."
             )
-    layers = {name: layer for name, layer in adapted_modules(model).items() if adapter in layer.r}
+    layers = {n: m for n, m in adapted_modules(model).items() if adapter in getattr(m, "r", ())}
     for name, layer in layers.items():
-        _check_outermost(name)
+        parts.check_outermost(name)
         base = layer.get_base_layer()
         if isinstance(base, nn.MultiheadAttention) or getattr(base, "groups", 1) > 1:
             raise InputError(
@@ -150,78 +147,46 @@ def read_factors(model: Any, adapter: str) -> dict[str, Factors]:
             raise InputError(f"Adapter {adapter!r} is not finite in {name}. Train it again.")
         scale = layer.scaling[adapter] if hasattr(layer, "scaling") else 1.0
         root = math.sqrt(abs(scale))
-        found[name] = Factors(
-            down=root * own["down"].flatten(1),
-            up=math.copysign(root, scale) * own["up"].flatten(1),
-            scale=abs(scale) or 1.0,
-            bias=scale * own["bias"] if "bias" in own else None,
-            magnitude=own["magnitude"].clone() if "magnitude" in own else None,
-        )
+        names = experts.names(name, layer)
+        pairs = experts.split(own["down"].flatten(1), own["up"].flatten(1), len(names))
+        for module, (down, up) in zip(names, pairs, strict=True):
+            found[module] = Factors(
+                down=root * down,
+                up=math.copysign(root, scale) * up,
+                scale=abs(scale) or 1.0,
+                bias=scale * own["bias"] if "bias" in own else None,
+                magnitude=own["magnitude"].clone() if "magnitude" in own else None,
+            )
     return found
 
 
-def read_heads(model: Any, adapters: Sequence[str]) -> dict[str, list[nn.Module]]:
-    """Return what each adapter uses in place of every module that one of them saves whole."""
-    heads = {}
-    for name, module in _wrappers(model).items():
-        copies = dict(module.modules_to_save.items())
-        if copies.keys() & set(adapters):
-            _check_outermost(name)
-            heads[name] = [copies.get(adapter, module.original_module) for adapter in adapters]
-    return heads
-
-
-def copy_heads(model: Any, adapter: str) -> dict[str, nn.Module]:
-    """Copy the modules that an adapter saves whole."""
-    return {name: copy.deepcopy(head) for name, (head,) in read_heads(model, [adapter]).items()}
-
-
-def completed(
-    model: Any, factors: dict[str, Factors], heads: dict[str, nn.Module], sources: Sequence[str]
-) -> tuple[dict[str, Factors], dict[str, nn.Module]]:
-    """Add to a new adapter what its sources rely on, and a fresh base model would not have."""
-    factors, heads, base = dict(factors), dict(heads), base_of(model)
-    layers, wrappers, plain = adapted_modules(model), _wrappers(model), fresh.plain_modules(base)
-    for name, module in fresh.altered_modules(base).items():
-        if outer := fresh.within(name, wrappers):
-            if outer not in heads:
-                heads[outer] = copy.deepcopy(plain[outer])
-        elif name not in layers:
-            if not (any(module.children()) or fresh.is_ambiguous([name], base)):
-                heads[name] = copy.deepcopy(module)
-        elif _is_embedding(name) and name not in factors:  # PEFT saves it only as a target
-            for source in (source for source in sources if source in layers[name].r):
-                factors[name] = read_factors(model, source)[name].idle()
-    return factors, heads
-
-
 def write(
-    model: Any, name: str, factors: dict[str, Factors], heads: dict[str, nn.Module], like: str
+    model: Any,
+    name: str,
+    factors: dict[str, Factors],
+    heads: dict[str, nn.Module],
+    sources: Sequence[str],
+    weights: Sequence[float] = (1.0,),
+    to_save: bool = True,
 ) -> None:
-    """Add an adapter without activating it. Options such as dropout are those of ``like``."""
-    parts = [part for outer, head in heads.items() for part in fresh.plain_modules(head, outer)]
-    parts += model.peft_config[like].modules_to_save or ()
-    if any(part.rpartition(".")[2] == name for part in parts):
+    """Add an adapter without activating it.
+
+    It takes the sources' trained tokens at these weights, and the first one's options, such as
+    dropout. With ``to_save`` it also takes what they rely on and a fresh base model would lack.
+    """
+    like, tokens = model.peft_config[sources[0]], parts.read_tokens(model, sources, weights)
+    whole, needed = parts.missing(model, sources) if to_save else ({}, set())
+    heads = heads | {key: copy.deepcopy(whole[key]) for key in whole if key not in heads}
+    saved = [part for outer, head in heads.items() for part in fresh.plain_modules(head, outer)]
+    if any(part.rpartition(".")[2] == name for part in [*saved, *(like.modules_to_save or ())]):
         raise InputError(f"PEFT would mistake {name!r} for a saved module. Pass another name.")
-    if model.peft_config[like].peft_type == "HIRA":  # PEFT ignores rank_pattern on a fresh model
-        rank = max(len(part.down) for part in factors.values())
-        factors = {module: _padded(part, rank) for module, part in factors.items()}
-    else:
-        factors = _one_alpha(factors, model.peft_config[like])
-    config = _config(model, model.peft_config[like], factors, list(heads))
+    groups = _by_layer(model, factors, sources, needed)
+    config = _config(model, sources, groups, list(heads), tokens)
     with restored(model), torch.random.fork_rng([]):  # PEFT draws a start that we overwrite
-        model.add_adapter(name, config)
-    layers = adapted_modules(model)
-    for module, new in factors.items():
-        root = math.sqrt(new.scale)
-        values = {"down": new.down / root, "up": new.up / root, "magnitude": new.magnitude}
-        values["bias"] = torch.zeros(len(new.up)) if new.bias is None else new.bias / new.scale
-        for key, parameter in _tensors(layers[module], name).items():
-            if (value := values[key]) is not None:  # DoRA's first magnitudes suit idle factors
-                parameter.data.copy_(value.reshape(parameter.shape))
-    for module, head in heads.items():
-        wrapper: Any = base_of(model).get_submodule(module)
-        wrapper.modules_to_save[name] = head.requires_grad_(False).train(wrapper.training)
+        _add(model, name, config)
+    for module, layer in layers_of(model, name).items():
+        _fill(layer, name, groups[module])
+    parts.put(model, name, heads, tokens)
 
 
 def activate(model: Any, name: str) -> None:
@@ -259,20 +224,6 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
-def _wrappers(model: Any) -> dict[str, Any]:
-    modules = base_of(model).named_modules()
-    return {name: module for name, module in modules if isinstance(module, ModulesToSaveWrapper)}
-
-
-def _check_outermost(name: str) -> None:
-    outer, *inner = re.split(r"\.(?:original_module|modules_to_save)\b", name)
-    if inner:
-        raise InputError(
-            f"One adapter saves {outer} whole and another changes a part of it, which PEFT cannot "
-            "keep apart. Load only adapters that treat that module alike."
-        )
-
-
 def _is_embedding(name: str) -> bool:
     return name.rpartition(".")[2] in EMBEDDING_LAYER_NAMES
 
@@ -281,12 +232,31 @@ def _tensors(layer: Any, adapter: str) -> dict[str, Tensor]:
     """Return an adapter's parameters in one layer, under the names of :class:`Factors`."""
     found = {}
     for attribute in layer.adapter_layer_names:  # lora_A, hira_embedding_B and so on
-        if adapter in (store := getattr(layer, attribute)):
-            key = {"_A": "down", "_B": "up"}.get(attribute[-2:], "magnitude")
+        key = {"A": "down", "B": "up", "vector": "magnitude"}.get(attribute.rpartition("_")[2])
+        if key and adapter in (store := getattr(layer, attribute)):
             found[key] = getattr(store[adapter], "weight", store[adapter])
             if getattr(store[adapter], "bias", None) is not None:
                 found["bias"] = store[adapter].bias
     return found
+
+
+def _by_layer(
+    model: Any, factors: dict[str, Factors], sources: Sequence[str], needed: set[str]
+) -> dict[str, list[Factors]]:
+    """Group factors by PEFT's layers, adding idle ones and zeros where it could not do without."""
+    layers = {name: layer for s in sources for name, layer in layers_of(model, s).items()}
+    names = {name: experts.names(name, layer) for name, layer in layers.items()}
+    used = {name for name in layers if name in needed or factors.keys() & names[name]}
+    if any(experts.is_parameter(layers[name]) for name in used):  # adapters have all or none
+        used |= {name for name, layer in layers.items() if experts.is_parameter(layer)}
+    if any(module not in factors for name in used for module in names[name]):
+        idle = {n: f.idle() for s in sources for n, f in read_factors(model, s).items()}
+        factors = idle | factors
+    groups = {name: [factors[module] for module in names[name]] for name in layers if name in used}
+    ranks = {name: max(len(part.down) for part in group) for name, group in groups.items()}
+    if model.peft_config[sources[0]].peft_type == "HIRA":  # on a fresh model it has no patterns
+        ranks = dict.fromkeys(ranks, max(ranks.values()))
+    return {name: [_padded(part, ranks[name]) for part in groups[name]] for name in groups}
 
 
 def _padded(part: Factors, rank: int) -> Factors:
@@ -294,34 +264,63 @@ def _padded(part: Factors, rank: int) -> Factors:
     return part._replace(down=pad(part.down, (0, 0, 0, extra)), up=pad(part.up, (0, extra)))
 
 
-def _alphas(factors: dict[str, Factors], like: Any) -> dict[str, float]:
-    power = 0.5 if like.use_rslora else 1
-    return {name: _tidy(part.scale * len(part.down) ** power) for name, part in factors.items()}
-
-
-def _one_alpha(factors: dict[str, Factors], like: Any) -> dict[str, Factors]:
-    """Keep the updates, and give all modules one alpha, since llama.cpp ignores alpha_pattern."""
-    usual, _ = _pattern(alphas := _alphas(factors, like))
-    return {n: part._replace(scale=part.scale * (usual / alphas[n])) for n, part in factors.items()}
-
-
-def _config(model: Any, like: Any, factors: dict[str, Factors], heads: list[str]) -> Any:
-    """Describe exactly these modules, ranks and scales."""
-    names = list(factors)
+def _config(
+    model: Any,
+    sources: Sequence[str],
+    groups: dict[str, list[Factors]],
+    heads: list[str],
+    tokens: parts.Tokens,
+) -> Any:
+    """Describe exactly these modules and ranks, with one alpha: llama.cpp ignores a pattern."""
+    configs, layers = [model.peft_config[source] for source in sources], adapted_modules(model)
+    like, names = configs[0], [name for name in groups if not experts.is_parameter(layers[name])]
+    factors = {experts.key(name, layers[name]): group[0] for name, group in groups.items()}
     # PEFT saves the embeddings under a target only if a pattern or their short name finds them.
     listed = not (fresh.is_ambiguous(names, base_of(model)) or any(map(_is_embedding, names)))
+    paths = (config.base_model_name_or_path for config in configs)
     options: dict[str, Any] = {
         "target_modules": names if listed else fresh.pattern(names),
         "modules_to_save": heads or None,
+        "base_model_name_or_path": next(filter(None, paths), None),
         **dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"]),
     }
     options["r"], options["rank_pattern"] = _pattern({n: len(f.down) for n, f in factors.items()})
     if like.peft_type == "LORA":
-        options |= {"lora_alpha": _pattern(_alphas(factors, like))[0], "alpha_pattern": {}}
+        power = 0.5 if like.use_rslora else 1
+        alphas = {n: _tidy(f.scale * len(f.down) ** power) for n, f in factors.items()}
+        options |= _PLAIN | {"lora_alpha": _pattern(alphas)[0], "alpha_pattern": {}}
         options["lora_bias"] = any(f.bias is not None for f in factors.values())
         options["use_dora"] = any(f.magnitude is not None for f in factors.values())
-        options |= {"init_lora_weights": True, "eva_config": None}
+        options["trainable_token_indices"] = {n: ids for n, (ids, _) in tokens.items()} or None
+        options["target_parameters"] = None
+        if len(names) < len(groups):
+            fused = sorted({name for config in configs for name in config.target_parameters or ()})
+            options |= {"target_parameters": fused, "lora_dropout": 0.0}
     return replace(like, **options)
+
+
+def _add(model: Any, name: str, config: Any) -> None:
+    """Add an adapter, hiding from PEFT the changes to the base model that it has already made."""
+    with ExitStack() as stack:
+        for each, (option, off) in product(
+            [config, *model.peft_config.values()], _INVASIVE.items()
+        ):
+            if hasattr(each, option):
+                stack.callback(setattr, each, option, getattr(each, option))
+                setattr(each, option, off)
+        model.add_adapter(name, config)
+
+
+def _fill(layer: Any, adapter: str, group: list[Factors]) -> None:
+    """Copy factors into a layer, at the scale that PEFT has given it."""
+    scale, first = layer.scaling[adapter] if hasattr(layer, "scaling") else 1.0, group[0]
+    down, up = experts.join([part.down for part in group], [part.up for part in group])
+    root = math.sqrt(scale)
+    values = {"down": down / root, "up": up / root, "magnitude": first.magnitude}
+    values["bias"] = torch.zeros(len(up)) if first.bias is None else first.bias / scale
+    for key, parameter in _tensors(layer, adapter).items():
+        if (value := values[key]) is not None:  # DoRA's first magnitudes suit idle factors
+            parameter.data.copy_(value.reshape(parameter.shape))
 
 
 def _pattern(values: dict[str, float]) -> tuple[float, dict[str, float]]:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from adapterbook.analysis import adapters as stock
 from adapterbook.analysis.adapters import Factors
 from adapterbook.analysis.merging import check_alike
+from adapterbook.analysis.parts import copy_heads
 from adapterbook.methods.options import Index, check
 
 _LEARNING_RATE = 0.01
@@ -65,8 +66,7 @@ def align(
             part = moving[module]
             aligned[module] = part._replace(down=torch.linalg.solve(p, part.down), up=part.up @ p)
             report[module] = Alignment(float(before), float(after), float(p.norm()))
-    parts = stock.completed(model, aligned, stock.copy_heads(model, adapter), [adapter])
-    stock.write(model, name, *parts, like=adapter)
+    stock.write(model, name, aligned, copy_heads(model, adapter), [adapter])
     return {module: report[module] for module in moving}
 
 

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from adapterbook.analysis import adapters as stock
 from adapterbook.analysis.adapters import Factors
 from adapterbook.analysis.lego import lego
+from adapterbook.analysis.parts import copy_heads, read_heads
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.bridge import base_of
 from adapterbook.methods.fresh import within
@@ -55,8 +56,8 @@ def merge(
     """
     stock.check_model(model)
     stock.check_new_name(model, name)
-    factors, heads = _merged(model, adapters, weights, method, rank, head, seed)
-    stock.write(model, name, *stock.completed(model, factors, heads, adapters), like=adapters[0])
+    factors, heads, weights = _merged(model, adapters, weights, method, rank, head, seed)
+    stock.write(model, name, factors, heads, adapters, weights)
     stock.activate(model, name)
 
 
@@ -99,8 +100,8 @@ def _blends(
         try:
             with stock.restored(model):
                 with torch.inference_mode(False):
-                    blend = _merged(model, pair, [1 - weight, weight], method)
-                    stock.write(model, name, *blend, like=pair[0])
+                    factors, heads, weights = _merged(model, pair, [1 - weight, weight], method)
+                    stock.write(model, name, factors, heads, pair, weights, to_save=False)
                     stock.activate(model, name)
                 yield weight
         finally:
@@ -145,8 +146,8 @@ def _merged(
     rank: int | None = None,
     head: str | None = None,
     seed: int = 0,
-) -> tuple[dict[str, Factors], dict[str, nn.Module]]:
-    """Check the input and work out the merged adapter, without touching the model."""
+) -> tuple[dict[str, Factors], dict[str, nn.Module], list[float]]:
+    """Check the input and work out the factors, heads and weights, without touching the model."""
     check("method", method, Merge)
     check("rank", rank, Count | None)
     check("seed", seed, Index)
@@ -155,6 +156,7 @@ def _merged(
     weights = _weights(weights, len(adapters), method)
     sources = {adapter: stock.read_factors(model, adapter) for adapter in adapters}
     _check_method(sources, list(adapters), method, rank)
+    _check_invocations(model, adapters)
     factors = {}
     for module in dict.fromkeys(module for source in sources.values() for module in source):
         present = [i for i, adapter in enumerate(adapters) if module in sources[adapter]]
@@ -169,17 +171,17 @@ def _merged(
         bias = _sum([part.bias for part in parts], shares)
         magnitude = _sum([part.magnitude for part in parts], shares)
         factors[module] = Factors(down, up, parts[0].scale, bias, magnitude)
-    heads = stock.read_heads(model, adapters)
+    heads = read_heads(model, adapters)
     if head is None:
-        return factors, {name: _mean_head(name, heads[name], weights) for name in heads}
+        return factors, {name: _mean_head(name, heads[name], weights) for name in heads}, weights
     if head not in adapters:
         raise unknown("head", head, adapters)
-    kept, base = stock.copy_heads(model, head), base_of(model)
+    kept, base = copy_heads(model, head), base_of(model)
     for name, copies in heads.items():
         if name not in kept and not within(name, find_heads(base)):
             original = copies[adapters.index(head)]
             kept[name] = _weighted(name, [*copies, original], [*weights, 1 - sum(weights)])
-    return factors, kept
+    return factors, kept, weights
 
 
 def _weights(given: Any, count: int, method: Merge) -> list[float]:
@@ -218,6 +220,15 @@ def _check_method(
         units = max(sum(len(sources[a][m].down) for a in adapters) for m in sources[adapters[0]])
         if rank > units:
             raise InputError(f"rank must be at most {units}, the sum of the ranks, not {rank}.")
+
+
+def _check_invocations(model: Any, adapters: Sequence[str]) -> None:
+    starts = [getattr(model.peft_config[a], "alora_invocation_tokens", None) for a in adapters]
+    if any(start != starts[0] for start in starts):
+        raise InputError(
+            f"These adapters have the alora_invocation_tokens {starts}, so they act on different "
+            "tokens, and no one adapter can. Merge adapters that have the same."
+        )
 
 
 def _mean_head(name: str, heads: list[nn.Module], weights: list[float]) -> nn.Module:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from adapterbook.analysis import adapters as stock
+from adapterbook.analysis.parts import copy_heads
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.bridge import base_of
+from adapterbook.methods.fresh import within
 from adapterbook.methods.options import Share, check
 from adapterbook.methods.targets import ROLES, block_of, find_targets
 
@@ -55,8 +57,7 @@ def prune(
         warnings.warn(f"keep={keep!r} keeps no module, so {name!r} has only heads.", stacklevel=3)
         module, part = next(iter(factors.items()))
         pruned = {module: part.idle()}
-    parts = stock.completed(model, pruned, stock.copy_heads(model, adapter), [adapter])
-    stock.write(model, name, *parts, like=adapter)
+    stock.write(model, name, pruned, copy_heads(model, adapter), [adapter])
     stock.activate(model, name)
 
 
@@ -72,13 +73,25 @@ def _choose(word: str, modules: list[str], base: nn.Module) -> list[str]:
         return [module for module in modules if thirds.get(block_of(module)) == word]
     named = [m for m in modules if f".{m}".endswith(f".{word}") or m.startswith(f"{word}.")]
     if word in ROLES and not named:
-        named = [module for module in find_targets(base, [word]) if module in modules]
+        named = _with_role(word, modules, base)
         if not named:
             raise InputError(f"The adapter acts on no {word} layer. Keep something that it has.")
     if not named:
         names = modules if "." in word else {module.rpartition(".")[2] for module in modules}
         raise unknown("part to keep", word, ["all", "every_other", *_THIRDS, *ROLES, *names])
     return named
+
+
+def _with_role(role: str, modules: list[str], base: nn.Module) -> list[str]:
+    """Return the adapted modules, parameters and experts that have a role."""
+    fused = [module for module in modules if role == "mlp" and ".experts." in module]
+    try:
+        layers = find_targets(base, [role])
+    except InputError:
+        if not fused:
+            raise
+        layers = []
+    return [module for module in modules if module in fused or within(module, layers)]
 
 
 def _thirds(base: nn.Module) -> dict[str, str]:

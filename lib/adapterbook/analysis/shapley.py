@@ -16,6 +16,7 @@ import numpy as np
 from torch import nn
 
 from adapterbook.analysis import adapters as stock
+from adapterbook.analysis import experts
 from adapterbook.errors import InputError
 from adapterbook.methods.coto import switched_off
 from adapterbook.methods.options import Count, Index, check
@@ -74,8 +75,9 @@ def shapley_values(
     if not callable(score):
         raise InputError(f"score must be a function that takes no arguments, not {score!r}.")
     groups: dict[str, list[str]] = {}
-    for name in stock.layers_of(model, stock.active_adapter(model)):
-        groups.setdefault((block_of(name) or name) if players == "block" else name, []).append(name)
+    for name, layer in stock.layers_of(model, stock.active_adapter(model)).items():
+        own = experts.key(name, layer)
+        groups.setdefault((block_of(name) or own) if players == "block" else own, []).append(name)
 
     @cache
     def without(off: tuple[bool, ...]) -> float:

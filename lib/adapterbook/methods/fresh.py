@@ -7,9 +7,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.utils import cached_file
+
+from adapterbook.errors import InputError
 
 _CHUNK = 2**16
 
@@ -42,14 +45,17 @@ def pattern(names: Iterable[str]) -> str:
     return "|".join(map(re.escape, names))
 
 
-def altered_modules(model: Any) -> dict[str, nn.Module]:
+def altered_modules(model: Any, but: str | None = None) -> dict[str, nn.Module]:
     """Return the modules of a base model whose own tensors loading it again would not bring back.
 
     These train in place, keep running statistics, were missing from the checkpoint, or are
-    embeddings that have been resized or overwritten since.
+    embeddings that have been resized or overwritten since. Parameters called ``but`` are ignored.
     """
     modules = plain_modules(model)
-    own = {name: list(module.parameters(recurse=False)) for name, module in modules.items()}
+    own = {
+        name: [p for key, p in module.named_parameters(recurse=False) if key != but]
+        for name, module in modules.items()
+    }
     everything = {id(p): p for parameters in own.values() for p in parameters}
     unsaved = _unsaved(model, everything.values())
     return {
@@ -74,7 +80,7 @@ def _unsaved(model: Any, parameters: Iterable[nn.Parameter]) -> set[int]:
         configs = (type(model.config).from_pretrained(folder), model.config)
         before, now = (getattr(c.get_text_config(), "vocab_size", None) for c in configs)
         return embeddings if before != now else set()
-    stored = [tensor for file in files for tensor in load_file(file).values()]  # mapped, not read
+    stored = [tensor for file in files for tensor in _mapped(file)]
     return {
         id(p)
         for p in parameters
@@ -84,6 +90,14 @@ def _unsaved(model: Any, parameters: Iterable[nn.Parameter]) -> set[int]:
         and not (p.is_meta or hasattr(p, "quant_state"))
         and not any(_same(p.detach(), tensor) for tensor in stored)
     }
+
+
+def _mapped(file: Path) -> Iterable[Tensor]:
+    """Return a file's tensors, which are not read until they are used."""
+    try:
+        return load_file(file).values()
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"{file} is cut short or damaged ({error}). Copy it again.") from None
 
 
 def _checkpoint(model: Any) -> Path | None:
