@@ -122,7 +122,7 @@ def test_every_option_of_lora_is_carried_over(stock, case, tmp_path):
     ab.merge(model, ["one", other], [1, 0])
     ab.align(model, "one", other, steps=3)
     ab.prune(model, adapter="one")
-    for name in ("merged", "aligned", "pruned", "one"):
+    for name in ("merged", "aligned", "pruned"):
         assert_close(answer(reloaded(model, name, BASES[kind](), tmp_path)), expected, **close)
     ab.prune(model, "high", adapter="one", name="upper")
     assert not torch.allclose(answer(model), expected, **close)

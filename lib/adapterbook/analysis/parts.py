@@ -94,11 +94,12 @@ def missing(model: Any, sources: Sequence[str]) -> tuple[dict[str, nn.Module], s
             targets |= {name} & layers.keys()
         elif _can_copy(name, base):
             whole.add(name)
+        # Frozen weights in a block are the user's own base model, such as an earlier merge.
         elif not block_of(name) or any(p.requires_grad for p in module.parameters(recurse=False)):
             raise InputError(
-                f"{name or 'The model itself'} holds weights that its checkpoint does not, and PEFT "
-                "cannot save them with a new adapter, since it has an adapter or other modules in "
-                "it. Name it in the adapters' modules_to_save, or save the base model as it now is "
+                f"{name or 'The model'} holds weights that its checkpoint does not. PEFT cannot "
+                "save them with a new adapter, since it has an adapter or other modules in it. "
+                "Name it in the adapters' modules_to_save, or save the base model as it now is "
                 "and load the adapters on that."
             )
     return {name: plain[name] for name in sorted(whole)}, targets
