@@ -113,7 +113,7 @@ def _factors(method: Any) -> tuple[dict[str, Tensor], dict[str, Tensor], int]:
 
 def _head_state(head: nn.Module, prefix: str) -> dict[str, Tensor]:
     """Return the state of a module that is saved whole, as the base model's own would hold it."""
-    state = {}
+    state: dict[str, Tensor] = {}
     for name, module in fresh.plain_modules(head, prefix).items():
         if isinstance(module, GrowingLinear):
             rows = {f"{name}.weight": module.weight, f"{name}.bias": module.bias}
