@@ -66,6 +66,21 @@ def test_a_random_layer_that_is_also_a_target_is_refused(stock, tmp_path):
     assert stock.state(model) == before
 
 
+def test_positions_that_were_drawn_for_another_image_size_are_saved(stock, tmp_path):
+    def base(seed):
+        torch.manual_seed(seed)
+        options = {"image_size": 8, "ignore_mismatched_sizes": True}
+        return tf.AutoModelForImageClassification.from_pretrained(tmp_path, **options)
+
+    config = tiny.base("dinov2").config
+    config.image_size = 12
+    tf.Dinov2ForImageClassification(config).save_pretrained(tmp_path)
+    model = stock.load(stock.config(target_modules=["fc1"]), base=base(0))
+    expected = tiny.logits(model, "dinov2")
+    ab.prune(model)
+    assert_close(tiny.logits(reloaded(model, "pruned", base(1), tmp_path), "dinov2"), expected)
+
+
 def test_a_damaged_checkpoint_is_named(stock, tmp_path):
     altered_bases.save("pooler", tmp_path)
     model = stock.pair(base=altered_bases.load("pooler", tmp_path, 0))

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from peft import get_peft_model_state_dict
+from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
@@ -18,6 +19,7 @@ from adapterbook.methods.targets import block_of
 
 #: For each embedding, the trained tokens and their rows.
 Tokens = dict[str, tuple[list[int], Tensor]]
+_ADAPTED = (BaseTunerLayer, ModulesToSaveWrapper)
 
 
 def read_heads(model: Any, adapters: Sequence[str]) -> dict[str, list[nn.Module]]:
@@ -90,6 +92,8 @@ def missing(model: Any, sources: Sequence[str]) -> tuple[dict[str, nn.Module], s
     altered = {name: module for name, module in altered.items() if not fresh.within(name, whole)}
     saved = _saved_by_peft(model, sources) if altered else set()
     for name, module in altered.items():
+        if fresh.within(name, whole):
+            continue
         if name in saved:
             targets |= {name} & layers.keys()
         elif _can_copy(name, base):
@@ -98,9 +102,9 @@ def missing(model: Any, sources: Sequence[str]) -> tuple[dict[str, nn.Module], s
         elif not block_of(name) or any(p.requires_grad for p in module.parameters(recurse=False)):
             raise InputError(
                 f"{name or 'The model'} holds weights that its checkpoint does not. PEFT cannot "
-                "save them with a new adapter, since it has an adapter or other modules in it. "
-                "Name it in the adapters' modules_to_save, or save the base model as it now is "
-                "and load the adapters on that."
+                "save them with a new adapter, since there is an adapter in it. Name it in the "
+                "adapters' modules_to_save, or save the base model as it now is and load the "
+                "adapters on that."
             )
     return {name: plain[name] for name in sorted(whole)}, targets
 
@@ -120,9 +124,9 @@ def _saved_by_peft(model: Any, sources: Sequence[str]) -> set[str]:
 
 
 def _can_copy(name: str, base: nn.Module) -> bool:
-    """Whether every module that ``modules_to_save`` would find under this name is a bare layer."""
+    """Whether every module that ``modules_to_save`` would find under this name has no adapter."""
     found = (m for key, m in base.named_modules() if f".{key}".endswith(f".{name}"))
-    return not any(module._modules for module in found)
+    return not any(isinstance(m, _ADAPTED) for module in found for m in module.modules())
 
 
 def _holders(model: Any, kind: type) -> dict[str, Any]:
