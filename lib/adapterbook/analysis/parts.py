@@ -90,7 +90,8 @@ def missing(model: Any, sources: Sequence[str]) -> tuple[dict[str, nn.Module], s
     altered = fresh.altered_modules(base, but="bias" if biased else None)
     whole = {outer for name in altered if (outer := fresh.within(name, holders))}
     altered = {name: module for name, module in altered.items() if not fresh.within(name, whole)}
-    saved = _saved_by_peft(model, sources) if altered else set()
+    ask = any(name in layers or isinstance(m, nn.Embedding) for name, m in altered.items())
+    saved = _saved_by_peft(model, sources) if ask else set()  # PEFT may turn to the hub
     for name, module in altered.items():
         if fresh.within(name, whole):
             continue
