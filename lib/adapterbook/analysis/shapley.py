@@ -16,6 +16,7 @@ import numpy as np
 from torch import nn
 
 from adapterbook.analysis import adapters as stock
+from adapterbook.analysis import experts
 from adapterbook.errors import InputError
 from adapterbook.methods.coto import switched_off
 from adapterbook.methods.options import Count, Index, check
@@ -57,7 +58,7 @@ def shapley_values(
 
     Args:
         model: A ``PeftModel``. It is left as it is.
-        score: Evaluates the model as it stands, while some players are switched off. Higher should
+        score: Evaluates the model, in eval mode and with some players switched off. Higher should
             be better. It is called once for a coalition, so it should not be random.
         players: All adapted modules of a transformer block together, or each module alone.
         method: ``permutation`` switches the players on in random orders. ``multilinear`` fits all
@@ -74,12 +75,14 @@ def shapley_values(
     if not callable(score):
         raise InputError(f"score must be a function that takes no arguments, not {score!r}.")
     groups: dict[str, list[str]] = {}
-    for name in stock.layers_of(model, stock.active_adapter(model)):
-        groups.setdefault((block_of(name) or name) if players == "block" else name, []).append(name)
+    for name, layer in stock.layers_of(model, stock.active_adapter(model)).items():
+        own = experts.key(name, layer)
+        groups.setdefault((block_of(name) or own) if players == "block" else own, []).append(name)
 
     @cache
     def without(off: tuple[bool, ...]) -> float:
-        with switched_off(model, [n for names in compress(groups.values(), off) for n in names]):
+        names = [name for group in compress(groups.values(), off) for name in group]
+        with stock.evaluating(model), switched_off(model, names):
             return _number(score())
 
     def game(on: np.ndarray) -> float:
