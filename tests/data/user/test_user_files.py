@@ -79,6 +79,9 @@ def test_parquet_equals_the_clean_file(write, tmp_path):
     [
         ("cp1252", "it\u2019s “fine” \u2013 5 € for a crème brûlée…"),
         ("cp1252", "Größe und Qualität überzeugen"),
+        ("cp1252", "un très bon film, à voir"),
+        ("cp1250", "Tento film byl příliš dlouhý a děj neměl spád"),
+        ("cp1254", "Bu filmi çok beğendim, herkese teşekkürler"),
         ("cp1250", "Zażółć gęślą jaźń, był to świetny film"),
         ("cp1251", "Это был очень хороший фильм, всем советую"),
         ("cp932", "この映画はとても面白かったです"),
@@ -90,6 +93,14 @@ def test_windows_encodings(write, encoding, text):
     summary = inspect(write(CLEAN.replace("the café film", text).encode(encoding)))
     assert summary["head"][0]["text"] == f"{text}, take 0"
     assert "--encoding" in summary["notes"][0]
+
+
+@pytest.mark.parametrize("text", ["é", "<meta charset=cp1251> é", "a +AGEAYgBj- b", "~{<:Ky2;S{~}"])
+def test_valid_utf8_is_read_as_such_wherever_its_odd_letters_stand(write, text):
+    plain = "".join(f"{'long words ' * 2000}{i},{label}\n" for i, (_, label) in enumerate(ROWS))
+    for rows in (f"{text},neg\n{plain}", f"{plain}{text},neg\n"):
+        _, _, splits = content(write(f"text,label\n{rows}"))
+        assert text in [row["text"] for split in splits for row in split]
 
 
 def test_a_given_encoding_is_used(write):
@@ -185,7 +196,7 @@ FAULTY = {
     "long-row.csv": (CLEAN + "dull, slow,neg\n", ", row 22 has 3 field"),
     "short-row.csv": (CLEAN + "dull\n", ", row 22 has 1 field"),
     "open-quote.csv": (CLEAN + '"dull,neg\nslow,neg\n', ", row 22 .*quote"),
-    "damaged.csv": (CLEAN.encode() + b"dull \xff,neg\n", ", line 22 is not valid utf-8"),
+    "cut-letter.csv": (CLEAN.encode() + "café".encode()[:-1], ", line 22 is not valid utf-8"),
     "cut.jsonl": (LINES + '{"text": "du', ", line 21 is not valid JSON"),
     "scalar.jsonl": (LINES + "3\n", ", line 21 is not an object"),
     "multi.jsonl": (LINES.replace('"pos"', '["pos", "neg"]', 1), ", line 2 has several values"),
