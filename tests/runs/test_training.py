@@ -1,5 +1,6 @@
 """What a run reports, for each method and kind of task."""
 
+import io
 import re
 import warnings
 
@@ -7,9 +8,11 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from PIL import Image
 from transformers import AutoModel
 
 from adapterbook.data import prepared
+from adapterbook.data.loading import load
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs.registry import METHODS
@@ -35,6 +38,21 @@ def test_every_method_learns_quietly_and_leaves_what_it_reports(method, tmp_path
     assert outcome.sizes["head"] == 10 * 65
     assert (outcome.sizes["trainable"] == 0) == (method in ("frozen", "class_means"))
     assert score(tmp_path / "adapter") == outcome.metrics["test"]
+
+
+def test_an_image_is_predicted_alike_at_any_depth_or_turn(tmp_path):
+    spec = make("dinov2", steps=12, batch_size=16)
+    train(spec, tmp_path)
+    plain = [row["image"].convert("L") for row in load(spec.data.name)[0].test.select(range(20))]
+    deep = [Image.fromarray(np.asarray(image, dtype="uint16") * 16) for image in plain]
+    exif, turned = Image.Exif(), []
+    exif[0x0112] = 3
+    for image in plain:
+        image.rotate(180).save(file := io.BytesIO(), "PNG", exif=exif)
+        turned.append(Image.open(file))
+    answers = predict(tmp_path / "adapter", {"image": plain + deep + turned})
+    assert len(set(answers)) > 1
+    assert answers[:20] == answers[20:40] == answers[40:]
 
 
 @pytest.mark.parametrize("model", ["roberta", "t5", "llama", "gpt2"])

@@ -1,6 +1,8 @@
 """Images, in folders and in tables."""
 
 import io
+import struct
+import zlib
 
 import datasets
 import numpy as np
@@ -52,6 +54,52 @@ def folder(write, tmp_path):
 def test_every_mode_becomes_rgb(data, colour):
     image = open_image(data)
     assert (image.mode, image.getpixel((1, 1))) == ("RGB", colour)
+
+
+RAMP = np.linspace(0, 1, 256).reshape(16, 16)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "least", "peak"),
+    [
+        *(("uint16", 0, 2**bits - 1) for bits in (8, 10, 12, 14, 16)),
+        ("int32", 0, 10**7),
+        ("int32", -1000, 3000),
+        *(("float32", 0, peak) for peak in (0.001, 1, 1.02, 60, 255, 256.5)),
+        ("float32", -1, 1),
+    ],
+)
+def test_a_deep_ramp_runs_from_black_to_white(dtype, least, peak):
+    deep = Image.fromarray((least + RAMP * (peak - least)).astype(dtype))
+    assert np.abs(np.asarray(open_image(saved(deep, "TIFF")))[..., 0] - RAMP * 255).max() < 1.01
+
+
+def test_an_infinite_pixel_leaves_the_others_as_they_are():
+    deep = Image.fromarray(np.array([[0.2, 1, np.inf, np.nan]], dtype="float32"))
+    assert np.asarray(open_image(saved(deep, "TIFF")))[0, :, 0].tolist() == [51, 255, 255, 0]
+
+
+@pytest.mark.parametrize("bits", [8, 12, 16])
+def test_deep_colour(bits):
+    colours = np.stack([RAMP, RAMP.T, 1 - RAMP], axis=-1)
+    rows = (colours * (2**bits - 1)).round().astype(">u2")
+    chunks = [
+        b"IHDR" + struct.pack(">IIBBBBB", 16, 16, 16, 2, 0, 0, 0),
+        b"IDAT" + zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows)),
+        b"IEND",
+    ]
+    png = b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in chunks
+    )
+    assert np.array_equal(open_image(png), (colours * 255).round())
+
+
+@pytest.mark.parametrize(("ink", "paper"), [(255, 0), (0, 255)])
+def test_a_drawing_on_a_clear_ground_stays_visible(ink, paper):
+    drawing = Image.new("LA", (2, 1), (ink, 0))
+    drawing.putpixel((0, 0), (ink, 255))
+    assert np.asarray(open_image(saved(drawing)))[0, :, 0].tolist() == [ink, paper]
 
 
 def test_exif_rotation_is_applied_once():

@@ -1,20 +1,16 @@
 """Images as cameras, scanners and drawing programs save them."""
 
-from __future__ import annotations
-
 import hashlib
 import io
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from PIL import Image, features
 
 from adapterbook.data.folders import IMAGES
 from adapterbook.data.pixels import upright_rgb
 from adapterbook.data.user.options import within
 from adapterbook.errors import InputError
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 SUFFIXES = (*IMAGES, ".heic", ".heif")  # the last two, to be refused by name
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
@@ -24,15 +20,13 @@ _HUGE = 30_000_000  # pixels, past which a JPEG is decoded at a fraction of its 
 _TINY = 32 * 32  # pixels, up to which a file is not compressed, and so is the same on any machine
 
 
-def open_image(source: str | Path | bytes, where: str | None = None) -> Image:
-    """Open an image as upright 8-bit RGB, with transparency laid over white.
+def open_image(source: str | Path | bytes, where: str | None = None) -> Image.Image:
+    """Open an image as upright 8-bit RGB.
 
     Args:
         source: A path, or the bytes of a file. A large image is reduced to ``SHORT_SIDE``.
         where: What to call the image in a message.
     """
-    from PIL import Image, features
-
     where = where or ("The image" if isinstance(source, bytes) else str(source))
     formats = [name for name in _FORMATS if name != "AVIF" or "avif" in features.modules]
     try:

@@ -70,7 +70,7 @@ class Images:
         try:
             image = upright_rgb(Image.open(io.BytesIO(image_bytes(cell))))
             return np.asarray(ImageOps.fit(image, (self.size, self.size), Image.Resampling.BICUBIC))
-        except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        except Exception as error:  # each of Pillow's decoders fails in its own way
             place = cell["path"] or f"in row {index + 1}"
             raise InputError(f"Cannot read the image {place}. Replace or remove it.") from error
 

@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import datasets
+from PIL import Image
 from pydantic import ValidationError
 
 from adapterbook.data.loading import load
+from adapterbook.data.pixels import upright_rgb
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs.registry import METHODS
@@ -112,7 +114,7 @@ def predict(
         if not len(inputs[needed]):
             return []
         if needed == "image":
-            cells = [str(each) if isinstance(each, PathLike) else each for each in inputs["image"]]
+            cells = [_image_cell(each) for each in inputs["image"]]
             columns = datasets.Features({"image": datasets.Image()})
             rows = datasets.Dataset.from_dict({"image": cells}, columns)
         else:
@@ -122,6 +124,13 @@ def predict(
             answers = learner.predict(learner.encode(rows))
     labels = learner.problem.labels
     return [labels[index] for index in answers] if labels else answers
+
+
+def _image_cell(image: Any) -> Any:
+    """``datasets`` saves an image that has no file again, and would lose its EXIF and palette."""
+    if isinstance(image, Image.Image) and not getattr(image, "filename", ""):
+        return upright_rgb(image)
+    return str(image) if isinstance(image, PathLike) else image
 
 
 def score(
