@@ -32,6 +32,9 @@ TaskColumn = Annotated[
 Tasks = Annotated[
     int | None, typer.Option(metavar="N", help="Make a sequence: deal the classes into N tasks.")
 ]
+HeaderRow = Annotated[
+    int | None, typer.Option(metavar="N", help="The row that names the columns; 0 if none does.")
+]
 Decimal = Annotated[str | None, typer.Option(metavar="MARK", help="The decimal mark: . or ,")]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Such as utf-8 or cp1252.")]
 
@@ -53,6 +56,7 @@ def inspect(
     label_column: Label = None,
     task_column: TaskColumn = None,
     tasks: Tasks = None,
+    header_row: HeaderRow = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
 ) -> None:
@@ -99,6 +103,7 @@ def compare(
     label_column: Label = None,
     task_column: TaskColumn = None,
     tasks: Tasks = None,
+    header_row: HeaderRow = None,
     decimal: Decimal = None,
     encoding: Encoding = None,
 ) -> None:

@@ -18,6 +18,7 @@ def listing(folder: Path) -> list[Path]:
 
 def walk(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """Yield the files in a folder and in all folders below it."""
-    if (real := folder.resolve()) not in seen:  # a link may lead back up
+    real = folder.resolve()
+    if not any(above.is_relative_to(real) for above in seen):  # a link may lead back up
         for entry in listing(folder):
             yield from walk(entry, seen | {real}) if entry.is_dir() else [entry]

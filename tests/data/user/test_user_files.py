@@ -166,7 +166,7 @@ def test_numbers(write, reviews, values, separator, decimal, expected):
         (["1.234", "5.678"], ";", "row 2 has '1.234'.*--decimal"),
         (["1,234", "5,678"], ",", "row 2 has '1,234'.*--decimal"),
         (["1.5", "2,5"], ";", "row 2 has '1.5', but .*row 3 has '2,5'"),
-        (["1.5"] * 9 + ["about 2"], ",", "row 11: 'about 2'"),
+        (["1.5"] * 9 + ["about 2"], ",", "row 11 has 'about 2'"),
     ],
 )
 def test_doubtful_numbers_are_asked_about(write, reviews, values, separator, message):

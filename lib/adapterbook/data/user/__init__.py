@@ -8,10 +8,10 @@ from adapterbook.data.task import Task
 from adapterbook.data.user.examples import Examples, clean
 from adapterbook.data.user.images import open_image
 from adapterbook.data.user.infer import infer
+from adapterbook.data.user.names import SPLITS
 from adapterbook.data.user.options import LIMITS, Options
 from adapterbook.data.user.sources import read_source
 from adapterbook.data.user.splits import Part, cut
-from adapterbook.data.user.table import SPLITS
 
 __all__ = ["LIMITS", "Options", "inspect", "load", "open_image"]
 
@@ -22,9 +22,7 @@ def inspect(source: str | Path, options: Options | None = None) -> dict[str, Any
     """Say how data is read. Whatever ``load`` would refuse is refused here too.
 
     Args:
-        source: A CSV, TSV, JSON Lines, JSON or Parquet file; a folder of such files named for
-            their splits; a folder of class folders of images; or a hub data set, as
-            ``owner/name`` or ``owner/name:config``.
+        source: A file, a folder, or a hub data set as ``owner/name`` or ``owner/name:config``.
         options: Overrides of what is inferred.
 
     Returns:
@@ -50,9 +48,9 @@ def load(source: str | Path, options: Options | None = None) -> tuple[list[Task]
 
 
 def _read(source: str | Path, options: Options) -> tuple[Examples, list[Part], dict[str, Any]]:
-    table = read_source(source, options.encoding)
-    kind, roles = infer(table, options)
-    examples = clean(table, kind, roles, options)
+    table = read_source(source, options)
+    kind, roles = infer(table)
+    examples = clean(table, kind, roles)
     parts = cut(examples, options)
 
     def counts(rows: Any) -> dict[str, int]:
@@ -63,7 +61,7 @@ def _read(source: str | Path, options: Options) -> tuple[Examples, list[Part], d
 
     def shown(row: int) -> dict[str, Any]:
         fields = examples.fields.items()
-        return {role: table.where(row) if role == "image" else cells[row] for role, cells in fields}
+        return {role: table.places[row] if role == "image" else at[row] for role, at in fields}
 
     sequence = [
         {

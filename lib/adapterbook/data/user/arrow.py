@@ -4,9 +4,10 @@ import json
 from pathlib import Path
 from typing import Any
 
+from adapterbook.data.user.names import SPLIT_NAMES
 from adapterbook.data.user.options import within
-from adapterbook.data.user.records import add_records
-from adapterbook.data.user.table import SPLIT_NAMES, Table
+from adapterbook.data.user.records import add_record
+from adapterbook.data.user.table import Table
 from adapterbook.errors import InputError
 
 
@@ -21,15 +22,16 @@ def read_parquet(path: Path, table: Table, split: str | None) -> None:
             groups = map(file.metadata.row_group, range(file.num_row_groups))
             within("bytes", sum(group.total_byte_size for group in groups), str(path))
             rows = file.read()
+        rows.validate(full=True)
         stored = json.loads((rows.schema.metadata or {}).get(b"huggingface", "{}"))
-    except (pa.ArrowException, OSError, json.JSONDecodeError) as error:
+        _add(rows, stored.get("info", {}).get("features", {}), f"{path}, row", table, split)
+    except InputError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(
             f"{path} is not a sound Parquet file ({error}). Export it again."
         ) from None
-    features = stored.get("info", {}).get("features", {})
-    classes = {k: v["names"] for k, v in features.items() if isinstance(v, dict) and "names" in v}
     table.read["format"] = "parquet"
-    _add(rows, classes, f"{path}, row", table, split)
 
 
 def read_hub(source: str, table: Table) -> None:
@@ -55,25 +57,17 @@ def read_hub(source: str, table: Table) -> None:
         split = SPLIT_NAMES.get(title.partition("_")[0]) if len(parts) > 1 else "train"
         if split is None:
             table.notes.append(f"The split {title!r}, of {len(part):,} rows, is not used.")
-            continue
-        classes = {
-            k: v.names for k, v in part.features.items() if isinstance(v, datasets.ClassLabel)
-        }
-        _add(part.with_format("arrow")[:], classes, f"{source}, {title} row", table, split)
-        for column, kind in part.features.items():
-            if isinstance(kind, datasets.Image):  # loose images stay as files in the hub's cache
-                cells = table.columns.get(column, [])
-                cells[:] = [Path(cell) if isinstance(cell, str) else cell for cell in cells]
+        else:
+            rows = part.with_format("arrow")[:]
+            _add(rows, part.features.to_dict(), f"{source}, {title} row", table, split)
 
 
-def _add(
-    rows: Any, classes: dict[str, list[str]], origin: str, table: Table, split: str | None
-) -> None:
-    before = len(table)
+def _add(rows: Any, features: dict[str, Any], origin: str, table: Table, split: str | None) -> None:
+    declared = {k: v for k, v in features.items() if isinstance(v, dict) and "names" in v}
+    classes = {column: dict(enumerate(kind["names"])) for column, kind in declared.items()}
+    table.classes.update(classes)
     records = (record for batch in rows.to_batches(10_000) for record in batch.to_pylist())
-    add_records(enumerate(records, 1), origin, table, split)
-    for column in classes.keys() & table.columns.keys():
-        named = dict(enumerate(classes[column]))  # the hub hides a test label as -1
-        cells = table.columns[column]
-        cells[before:] = [named.get(cell) for cell in cells[before:]]
-        table.classes.add(column)
+    for number, record in enumerate(records, 1):
+        for column in classes.keys() & record.keys():  # the hub hides a test label as -1
+            record[column] = classes[column].get(record[column])
+        add_record(record, f"{origin} {number}", table, split)

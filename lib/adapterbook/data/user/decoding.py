@@ -17,13 +17,13 @@ _ENCODINGS = (
 )
 
 
-def read_lines(path: Path, table: Table, encoding: str | None) -> list[str]:
+def read_lines(path: Path, table: Table) -> list[str]:
     """Decode a file into lines. A code fence around it is blanked."""
     data = path.read_bytes()
     within("lines", data.count(b"\n"), str(path))
-    if encoding is None:
+    if (encoding := table.options.encoding) is None:
         found = chardet.detect(
-            data, max_bytes=len(data), include_encodings=_ENCODINGS, compat_names=False
+            data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
         )
         encoding = found["encoding"] or "utf-8"
         if not encoding.startswith("utf"):

@@ -7,9 +7,9 @@ from typing import Any
 
 from adapterbook.data.task import Kind
 from adapterbook.data.user import images
-from adapterbook.data.user.options import Options, within
+from adapterbook.data.user.options import within
 from adapterbook.data.user.table import Table
-from adapterbook.data.user.values import fold, labels_of, numbers_of, text_of
+from adapterbook.data.user.values import fold, indented, labels_of, numbers_of, text_of
 from adapterbook.errors import InputError
 
 
@@ -34,22 +34,20 @@ class Examples:
         return self.kind.endswith("classification")
 
 
-def clean(table: Table, kind: Kind, roles: dict[str, str], options: Options) -> Examples:
+def clean(table: Table, kind: Kind, roles: dict[str, str]) -> Examples:
     """Clean each role's cells, and leave out the rows that lack one."""
     cells = {role: table.columns[column] for role, column in roles.items()}
+    tidy = indented if kind == "generation" else text_of
     fields: dict[str, list[Any]] = {
-        role: [text_of(cell) for cell in cells[role]]
+        role: [tidy(cell) for cell in cells[role]]
         for role in ("text", "text_pair", "instruction")
         if role in cells
     }
-    for texts in fields.values():
-        longest = max(range(len(texts)), key=list(map(len, texts)).__getitem__)
-        within("characters in a cell", len(texts[longest]), table.where(longest))
     if kind == "generation":
         _join_prompts(fields)
         fields |= _answers(cells["answer"], cells.get("references"))
     elif kind == "regression":
-        fields["label"] = numbers_of(table, roles["label"], options.decimal)
+        fields["label"] = numbers_of(table, roles["label"])
     else:
         fields["label"] = _names(table, roles["label"])
     if "image" in cells:
@@ -61,13 +59,15 @@ def clean(table: Table, kind: Kind, roles: dict[str, str], options: Options) -> 
     lacking: dict[int, str] = {}
     for role, values in needed.items():
         for row, value in enumerate(values):
+            if isinstance(value, str):
+                within("characters in a cell", len(value), table.places[row])
             if value is None or value == "":
                 lacking.setdefault(row, role)
     for row in sorted(lacking):
-        table.leave_out(f"no {lacking[row].replace('text_pair', 'second text')}", table.where(row))
+        table.leave_out(f"no {lacking[row].replace('text_pair', 'second text')}", table.places[row])
     rows = [row for row in range(len(table)) if row not in lacking]
     if not rows:
-        raise InputError(f"{table.where(0)} has no {lacking[0]}, and no other row is complete.")
+        raise InputError(f"{table.places[0]} has no {lacking[0]}, and no other row is complete.")
     if "image" in fields:
         keys = _prepare_images(table, fields["image"], rows)
     else:
@@ -83,12 +83,8 @@ def _key(texts: list[str]) -> bytes:
 
 
 def _names(table: Table, column: str) -> list[str]:
+    table.check_single(column)
     cells = table.columns[column]
-    for row, cell in enumerate(cells):
-        if isinstance(cell, list) and len(cell) > 1:
-            raise InputError(
-                f"{table.where(row)} has several values in {column!r}. Keep one a row."
-            )
     labels, merged = labels_of(next(iter(c), None) if isinstance(c, list) else c for c in cells)
     for label in sorted(merged)[:20]:
         table.notes.append(f"{', '.join(map(repr, merged[label][:5]))} counted as {label!r}.")
@@ -99,7 +95,7 @@ def _join_prompts(fields: dict[str, list[Any]]) -> None:
     """Make each prompt one text. An instruction that has no input is itself the prompt."""
     if "text_pair" in fields:
         pairs = zip(fields["text"], fields.pop("text_pair"), strict=True)
-        fields["text"] = [f"{first}\n\n{second}".strip() for first, second in pairs]
+        fields["text"] = [f"{first}\n\n{second}".strip("\n") for first, second in pairs]
     for row, instruction in enumerate(fields.get("instruction", ())):
         if not fields["text"][row]:
             fields["text"][row], fields["instruction"][row] = instruction, ""
@@ -109,7 +105,7 @@ def _answers(answers: list[Any], references: list[Any] | None) -> dict[str, list
     """Of a list of answers, the first is learnt and all are accepted."""
 
     def listed(cell: Any) -> list[str]:
-        return [text for text in map(text_of, cell if isinstance(cell, list) else [cell]) if text]
+        return [text for text in map(indented, cell if isinstance(cell, list) else [cell]) if text]
 
     fields: dict[str, list[Any]] = {"answer": [next(iter(listed(cell)), "") for cell in answers]}
     others = references or [None] * len(answers)
@@ -127,17 +123,14 @@ def _prepare_images(table: Table, cells: list[Any], rows: list[int]) -> dict[int
     source = Path(table.source).expanduser()
     folder = source if source.is_dir() else source.parent
     keys, size = {}, 0
-    for done, row in enumerate(rows, 1):
-        cell, where = cells[row], table.where(row)
-        if not isinstance(cell, bytes | Path):
-            if table.read["format"] == "hub":
-                raise InputError(
-                    f"{where} names an image but does not hold it. Download the images."
-                )
-            cell = folder / text_of(cell).replace("\\", "/")
+    for row in rows:
+        cell, where = cells[row], table.places[row]
+        if not isinstance(cell, bytes) and table.read["format"] != "image folders":
+            if table.read["format"] == "hub" and isinstance(cell, str):
+                raise InputError(f"{where} names an image but does not hold it. Download them.")
+            cell = folder / str(cell).strip().replace("\\", "/")
             where = f"{where}: {cell}"
         cells[row], keys[row] = images.prepare(cell, where)
         size += len(cells[row])
-        if done % 500 == 0:
-            within("bytes of reduced images", size, table.source)
+        within("bytes of reduced images", size, table.source)
     return keys

@@ -1,4 +1,4 @@
-"""What the name of a column says about it."""
+"""What the name of a column, a file or a folder says about it."""
 
 import re
 
@@ -31,6 +31,12 @@ PAIRS = (
 )
 IDS = _names("id ids idx index uuid guid key url link date time timestamp at filename path")
 KNOWN = TARGETS | CLASSES | NUMBERS | WRITINGS | TEXTS | {"id"} | {n for p in PAIRS for n in p}
+SPLITS = ("train", "validation", "test")
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev", "eval", "evaluation"], "validation"),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
+}
 
 
 def words(name: str) -> list[str]:
@@ -41,6 +47,12 @@ def words(name: str) -> list[str]:
 def plain(name: str) -> str:
     """Spell a name as the lists above do, without the number that marks a repeated one."""
     return "_".join(words(re.sub(r" \(\d+\)$", "", name)))
+
+
+def split_of(name: str) -> str | None:
+    """The split in a name such as ``Train``, ``seg_test`` or ``valset``."""
+    found = (SPLIT_NAMES.get(re.sub("(data)?(set)?$", "", word)) for word in words(name))
+    return next(filter(None, found), None)
 
 
 def are_pair(first: str, second: str) -> bool:

@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from hashlib import blake2b
 
 from adapterbook.data.user.examples import Examples
+from adapterbook.data.user.names import SPLITS
 from adapterbook.data.user.options import Options, within
-from adapterbook.data.user.table import SPLITS
 from adapterbook.data.user.values import in_order
 from adapterbook.errors import InputError
 
@@ -55,7 +55,7 @@ def _check_targets(examples: Examples) -> None:
         within("classes", len(distinct), examples.table.source)
     if len(distinct) == 1:
         raise InputError(
-            f"{examples.table.where(next(iter(examples.keys)))} and every other row have the "
+            f"{examples.table.places[next(iter(examples.keys))]} and every other row have the "
             f"single {'class' if examples.has_classes else 'value'} {distinct.pop()!r}, which "
             "leaves nothing to learn. Add examples of another, or give --label-column."
         )
@@ -93,7 +93,7 @@ def _number_classes(examples: Examples, parts: list[Part]) -> None:
             return
         if len(new) == 1:
             raise InputError(
-                f"{examples.table.where(part.rows['train'][0])}: the task {part.name!r} "
+                f"{examples.table.places[part.rows['train'][0]]}: the task {part.name!r} "
                 f"has the single class {min(classes)!r}. Add another, or join it to a task."
             )
         seen += in_order(new)
@@ -108,7 +108,7 @@ def _given(examples: Examples) -> dict[bytes, str]:
         held |= {key: split for row, key in examples.keys.items() if table.splits[row] == split}
     for row, key in list(examples.keys.items()):
         if key in held and held[key] != table.splits[row]:
-            table.leave_out(f"also in the {held[key]} split", table.where(row))
+            table.leave_out(f"also in the {held[key]} split", table.places[row])
             del examples.keys[row]
     return held
 
@@ -162,7 +162,7 @@ def _too_small(
     if len(set(examples.tasks)) > 1:
         what += f" of {examples.tasks[rows[0]]!r}"
     return InputError(
-        f"{examples.table.where(rows[0])}: {what} is too small to split. It has {size} different "
+        f"{examples.table.places[rows[0]]}: {what} is too small to split. It has {size} different "
         f"input(s), which leaves none for the {split} split.{hint} Give it at least {least} that "
         "appear nowhere else, or remove it."
     )

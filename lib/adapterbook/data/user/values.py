@@ -17,9 +17,11 @@ _SHEET_ERROR = re.compile(r"#(N/A|NULL!|DIV/0!|VALUE!|REF!|NAME\?|NUM!)")
 _NO_NUMBER = re.compile(r"|-+|\?|n/?a|null|none|[+-]?(nan|inf|infinity|∞)", re.IGNORECASE)
 _WHOLE = re.compile(r"(-?(?:0|[1-9]\d*))[.,](?:0|00|0{4,})")
 _EXPONENT = re.compile(r"-?\d(\.\d+)?e[+-]\d\d?")
+_AMOUNT = re.compile(r"(\D*?)((?:(?<!\w)[.,])?\d[\d.,' ]*(?:e[+-]?\d+)?)(\D*)")
+_SIGNS = str.maketrans("\u2212\u2013\u2019", "--'")
 _NUMBER = {
     mark: re.compile(
-        rf"[+-]?(?=\{mark}?\d)(\d*|[1-9]\d{{0,2}}([{other} ']\d{{3}})+)(\{mark}\d*)?(e[+-]?\d+)?"
+        rf"(\d*|[1-9]\d{{0,2}}([{other}]\d\d)*([{other} ']\d{{3}})+)(\{mark}\d*)?(e[+-]?\d+)?"
     )
     for mark, other in (".,", ",.")
 }
@@ -35,6 +37,13 @@ def text_of(cell: Any) -> str:
     if not cell.isprintable():
         cell = _DEBRIS.sub("", cell).replace("\r\n", "\n").replace("\r", "\n").replace("\xa0", " ")
     return unicodedata.normalize("NFC", cell).strip()
+
+
+def indented(cell: Any) -> str:
+    """Give a cell as text that keeps its indentation, as code must. One stray space is none."""
+    text = text_of(cell)
+    indent = re.match(r"(?:\s*\n)?( {2,}|\t+)", cell) if text and isinstance(cell, str) else None
+    return indent[1] + text if indent else text
 
 
 def fold(text: str) -> str:
@@ -59,6 +68,9 @@ def labels_of(cells: Iterable[Any]) -> tuple[list[str], dict[str, list[str]]]:
     """
     texts = [text_of(cell) for cell in cells]
     tidy = {text: _spelling(text) for text in set(texts)}
+    if any(re.search(r"\d[.,]\d", name) for name in tidy.values()):  # codes: 250.0 is not 250.00
+        shared = Counter(tidy.values())
+        tidy |= {text: text for text in tidy if _WHOLE.fullmatch(text) and shared[tidy[text]] > 1}
     keys = {text: re.sub(r"(?<=\w\w)\.$", "", fold(name)) for text, name in tidy.items()}
     spellings: dict[str, Counter[str]] = defaultdict(Counter)
     for text, count in Counter(texts).items():
@@ -86,45 +98,59 @@ def is_no_number(text: str) -> bool:
     return bool(_NO_NUMBER.fullmatch(text) or _SHEET_ERROR.fullmatch(text))
 
 
-def readings(text: str) -> dict[str, float]:
-    """Give a text's value under each decimal mark that makes it a number."""
-    text = fold(text).replace("\u2212", "-").replace("\u2019", "'").strip("$€£¥% ")
-    return {
-        mark: float(re.sub(rf"[^\de+\-{mark}]", "", text).replace(",", "."))
+def is_number(text: str) -> bool:
+    """Whether this is a number, with at most a sign of currency or per cent."""
+    unit, values = _amount(text)
+    return bool(values) and (unit == "%" or _is_currency(unit))
+
+
+def _is_currency(unit: str) -> bool:
+    return all(unicodedata.category(sign) == "Sc" for sign in unit)
+
+
+def _amount(text: str) -> tuple[str, dict[str, float]]:
+    """Give what stands around a number, and its value under each decimal mark that fits."""
+    if not (match := _AMOUNT.fullmatch(fold(text).translate(_SIGNS))):
+        return "", {}
+    before, digits, after = map(str.strip, match.groups())
+    sign = "-" if "-" in before or after == "-" or ("(" in before and ")" in after) else ""
+    return re.sub(r"[-() ]", "", before.replace("+", "") + after), {
+        mark: float(sign + re.sub(rf"[^\de+\-{mark}]", "", digits).replace(",", "."))
         for mark, pattern in _NUMBER.items()
-        if pattern.fullmatch(text)
+        if pattern.fullmatch(digits)
     }
 
 
-def numbers_of(table: Table, column: str, decimal: str | None) -> list[float | None]:
-    """Read a column of numbers under one decimal mark; ``None`` stands for a missing one."""
-    cells = table.columns[column]
-    found: dict[str, dict[str, float]] = {}
-    only: dict[str, int] = {}  # for each mark, the first row that no other can read
-    doubtful = None
-    for row, cell in enumerate(cells):
-        if cell is None or isinstance(cell, int | float) or (text := text_of(cell)) in found:
-            continue
-        found[text] = values = readings(text)
-        if not values and not is_no_number(text):
+def numbers_of(table: Table, column: str) -> list[float | None]:
+    """Read a column of numbers in one unit and one decimal mark; ``None`` is a missing one."""
+    cells = [c if isinstance(c, int | float) else text_of(c) for c in table.columns[column]]
+    found = {c: _amount(c) for c in cells if isinstance(c, str) and not is_no_number(c)}
+
+    def show(text: str) -> str:
+        return f"{table.places[cells.index(text)]} has {text[:60]!r}"
+
+    units: dict[str, str] = {}  # for each unit, its first cell
+    only: dict[str, str] = {}  # for each mark, the first cell that no other can read
+    for text, (unit, values) in found.items():
+        if not values:
             raise InputError(
-                f"{table.where(row)}: {text[:60]!r} in column {column!r} is not a number. "
-                "Correct or empty that cell, or name another --task or --label-column."
+                f"{show(text)} in {column!r}, which is not a number. Correct or empty that cell, "
+                "or name another --task or --label-column."
             )
+        units.setdefault(unit, text)
         if len(values) == 1:
-            only.setdefault(next(iter(values)), row)
-        elif len(set(values.values())) > 1 and doubtful is None:
-            doubtful = row
-
-    def show(row: int) -> str:
-        return f"{table.where(row)} has {text_of(cells[row])!r}"
-
-    if len(only) == 2:
-        raise InputError(f"{show(only['.'])}, but {show(only[','])}. Use one decimal mark.")
-    mark = decimal or next(iter(only), None)
+            only.setdefault(min(values), text)
+    if all(map(_is_currency, units)):
+        units.pop("", None)
+    for what, seen in (("unit", units), ("decimal mark", only)):
+        if len(seen) > 1:
+            first, second, *_ = map(show, seen.values())
+            raise InputError(f"{first}, but {second}. Write every number with one {what}.")
+    mark = table.options.decimal or next(iter(only), None)
     for other in only.keys() - {mark}:
         raise InputError(f"{show(only[other])}, which does not fit --decimal {mark!r}.")
-    if mark is None and doubtful is not None:
+    doubtful = next((t for t, (_, values) in found.items() if len(set(values.values())) > 1), None)
+    if mark is None and doubtful:
         # Whatever separates fields by commas, JSON included, writes its decimals with a point.
         if table.read.get("separator", ",") != "," or any("," in text for text in found):
             raise InputError(
@@ -134,10 +160,6 @@ def numbers_of(table: Table, column: str, decimal: str | None) -> list[float | N
         table.notes.append(f"{show(doubtful)}, read as a decimal. If it is not, give --decimal ,")
     if mark == ",":
         table.read["decimal"] = mark
-
-    def value(cell: Any) -> float | None:
-        if not isinstance(cell, int | float):
-            cell = found.get(text_of(cell), {}).get(mark or ".", math.nan)
-        return float(cell) if abs(cell) < 1e38 else None  # NaN fails this too
-
-    return [value(cell) for cell in cells]
+    read = {text: values[mark or "."] for text, (_, values) in found.items()}
+    numbers = (read.get(cell, math.nan) if isinstance(cell, str) else cell for cell in cells)
+    return [float(number) if abs(number) < 1e38 else None for number in numbers]  # NaN fails too

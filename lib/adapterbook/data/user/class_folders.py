@@ -1,0 +1,54 @@
+"""Images in a folder for each class, perhaps inside or around folders for the splits."""
+
+from collections import Counter
+from pathlib import Path
+
+from adapterbook.data.folders import walk
+from adapterbook.data.user.images import SUFFIXES
+from adapterbook.data.user.names import split_of
+from adapterbook.data.user.table import Table
+
+
+def read_class_folders(root: Path, table: Table) -> None:
+    """Add every image below a folder to the table, with the folder that names its class."""
+    paths: dict[Path, list[str]] = {}  # for each image, the folders on the way to it
+    for file in walk(root):
+        if file.suffix.lower() in SUFFIXES:
+            paths[file] = list(file.relative_to(root).parts[:-1])
+        else:
+            table.leave_out("not an image", file)
+    splits = _take_splits(paths)
+    for split in set(splits.values()):
+        own = [path for file, path in paths.items() if splits[file] == split and path]
+        while own and all(len(path) > 1 and path[0] == own[0][0] for path in own):
+            for path in own:  # one folder around all classes, as in train/images/cat
+                del path[0]
+    # With a/cat, a/dog, b/cat and b/dog, either level may be the classes, so both are offered.
+    nested = {tuple(path[:2]) for file, path in paths.items() if file in splits and len(path) > 1}
+    shared = sum(count > 1 for count in Counter(inner for _, inner in nested).values())
+    is_doubtful = shared > 1 or any(split_of(outer) for outer, _ in nested)
+    levels = ("folder", "subfolder") if is_doubtful else ("folder",)
+    for file, path in paths.items():
+        if file not in splits:
+            table.leave_out("file outside the split folders", file)
+        elif not path:
+            table.leave_out("file outside the class folders", file)
+        else:
+            table.add([("image", file), *zip(levels, path, strict=False)], str(file), splits[file])
+    used = {folder for file in paths for folder in file.parents}
+    for outer in {root} | {file.parent.parent for file in paths if file.parent != root}:
+        for folder in sorted(set(outer.glob("*/")) - used):
+            table.leave_out("folder that is hidden or has no images", folder)
+    table.read["format"] = "image folders"
+    table.classes.update(levels)
+
+
+def _take_splits(paths: dict[Path, list[str]]) -> dict[Path, str | None]:
+    """Find the level of folders that is named for splits, and take it out of the paths."""
+    for level in (0, 1):
+        named = {path[level]: split_of(path[level]) for path in paths.values() if path[level:]}
+        found = [split for split in named.values() if split]
+        if len(set(found)) > 1 and 2 * len(found) >= len(named):  # trains alone may be a class
+            inside = [file for file, path in paths.items() if path[level:] and named[path[level]]]
+            return {file: named[paths[file].pop(level)] for file in inside}
+    return dict.fromkeys(paths)
