@@ -4,19 +4,18 @@ import json
 from pathlib import Path
 from typing import Any
 
-from adapterbook.data.user.names import SPLIT_NAMES
-from adapterbook.data.user.options import within
+from adapterbook.data.user.names import split_of
+from adapterbook.data.user.options import explained, within
 from adapterbook.data.user.records import add_record
 from adapterbook.data.user.table import Table
-from adapterbook.errors import InputError
 
 
 def read_parquet(path: Path, table: Table, split: str | None) -> None:
     """Add a Parquet file's rows to the table."""
-    import pyarrow as pa
     import pyarrow.parquet as pq
 
-    try:
+    table.read["format"] = "parquet"
+    with explained(f"{path} is not a sound Parquet file", "Export it again."):
         with pq.ParquetFile(path) as file:
             within("rows", len(table) + file.metadata.num_rows, table.source)
             groups = map(file.metadata.row_group, range(file.num_row_groups))
@@ -25,46 +24,31 @@ def read_parquet(path: Path, table: Table, split: str | None) -> None:
         rows.validate(full=True)
         stored = json.loads((rows.schema.metadata or {}).get(b"huggingface", "{}"))
         _add(rows, stored.get("info", {}).get("features", {}), f"{path}, row", table, split)
-    except InputError:
-        raise
-    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
-        raise InputError(
-            f"{path} is not a sound Parquet file ({error}). Export it again."
-        ) from None
-    table.read["format"] = "parquet"
 
 
 def read_hub(source: str, table: Table) -> None:
     """Add the rows of ``owner/name`` or ``owner/name:config`` to the table."""
     import datasets
 
+    table.read["format"] = "hub"
     name, _, config = source.partition(":")
-    try:
+    problem = f"There is no file or folder {source!r}, and it could not be loaded from the hub"
+    with explained(problem, "Check the path, or write owner/name or owner/name:config."):
         info = datasets.load_dataset_builder(name, config or None).info
         within("bytes", info.download_size or 0, source)
         within("rows", sum(part.num_examples for part in (info.splits or {}).values()), source)
         parts = datasets.load_dataset(name, config or None)
-    except InputError:
-        raise
-    except Exception as error:  # the hub's client raises many unrelated types
-        reason = " ".join(str(error).split())[:400]
-        raise InputError(
-            f"There is no file or folder {source!r}, and no data set of that name could be loaded "
-            f"from the hub ({reason}). Check the path, or write owner/name or owner/name:config."
-        ) from error
-    table.read["format"] = "hub"
     for title, part in parts.items():
-        split = SPLIT_NAMES.get(title.partition("_")[0]) if len(parts) > 1 else "train"
-        if split is None:
-            table.notes.append(f"The split {title!r}, of {len(part):,} rows, is not used.")
-        else:
+        if split := split_of(title) if len(parts) > 1 else "train":
             rows = part.with_format("arrow")[:]
             _add(rows, part.features.to_dict(), f"{source}, {title} row", table, split)
+        else:
+            table.notes.append(f"The split {title!r}, of {len(part):,} rows, is not used.")
 
 
 def _add(rows: Any, features: dict[str, Any], origin: str, table: Table, split: str | None) -> None:
-    declared = {k: v for k, v in features.items() if isinstance(v, dict) and "names" in v}
-    classes = {column: dict(enumerate(kind["names"])) for column, kind in declared.items()}
+    kinds = {k: v for k, v in features.items() if "_type" in v and v["_type"] == "ClassLabel"}
+    classes = {column: dict(enumerate(kind["names"])) for column, kind in kinds.items()}
     table.classes.update(classes)
     records = (record for batch in rows.to_batches(10_000) for record in batch.to_pylist())
     for number, record in enumerate(records, 1):

@@ -7,6 +7,7 @@ from adapterbook.data.folders import walk
 from adapterbook.data.user.images import SUFFIXES
 from adapterbook.data.user.names import split_of
 from adapterbook.data.user.table import Table
+from adapterbook.errors import InputError
 
 
 def read_class_folders(root: Path, table: Table) -> None:
@@ -35,6 +36,11 @@ def read_class_folders(root: Path, table: Table) -> None:
             table.leave_out("file outside the class folders", file)
         else:
             table.add([("image", file), *zip(levels, path, strict=False)], str(file), splits[file])
+    if not table:
+        raise InputError(
+            f"{root} has no images in class folders (cat/1.jpg, or train/cat/1.jpg), and no train "
+            "file. Sort the images so, or name a table that lists them with their labels."
+        )
     used = {folder for file in paths for folder in file.parents}
     for outer in {root} | {file.parent.parent for file in paths if file.parent != root}:
         for folder in sorted(set(outer.glob("*/")) - used):

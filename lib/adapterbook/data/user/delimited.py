@@ -8,7 +8,7 @@ from itertools import chain, dropwhile, islice, zip_longest
 from pathlib import Path
 
 from adapterbook.data.user.header import find_header
-from adapterbook.data.user.options import LIMITS
+from adapterbook.data.user.options import LIMITS, within
 from adapterbook.data.user.table import Table
 from adapterbook.data.user.values import fold, is_number
 from adapterbook.errors import InputError
@@ -25,12 +25,15 @@ def read_delimited(lines: list[str], path: Path, table: Table, split: str | None
     else:
         separator = max("\t;,|", key=lambda separator: _evenness(lines, separator))
     table.read |= {"format": "tsv" if separator == "\t" else "csv", "separator": separator}
+    if len(lines) > LIMITS["rows"]:  # count before building anything
+        within("rows", sum(map(any, _rows(lines, separator, path))) - 1, table.source)
     add_sheet(_rows(lines, separator, path), f"{path}, row", table, split)
 
 
 def add_sheet(rows: Iterator[list[str]], origin: str, table: Table, split: str | None) -> None:
     """Add rows of cells to the table, numbered as a spreadsheet numbers them."""
     sample = list(islice(rows, _SAMPLE + (table.options.header_row or 0)))
+    within("columns", max(map(len, sample), default=0), table.source)
     top = [[cell.strip() for cell in row] for row in sample]
     start, header = find_header(top, origin, table)
     table.read["header_row"] = start if header else None

@@ -15,19 +15,13 @@ from adapterbook.errors import InputError
 
 @dataclass
 class Examples:
-    """Clean values for every row of a table, and the rows that can be used.
-
-    Attributes:
-        fields: The columns of a task's splits, with classes still by name.
-        tasks: Each row's task.
-        keys: For each usable row, a digest that its duplicates share.
-    """
+    """Clean values for every row of a table, and the rows that can be used."""
 
     table: Table
     kind: Kind
-    fields: dict[str, list[Any]]
-    tasks: list[str]
-    keys: dict[int, bytes]
+    fields: dict[str, list[Any]]  # the columns of a task's splits, with classes still by name
+    tasks: list[str]  # of each row
+    keys: dict[int, bytes]  # for each usable row, a digest that its duplicates share
 
     @property
     def has_classes(self) -> bool:
@@ -39,41 +33,34 @@ def clean(table: Table, kind: Kind, roles: dict[str, str]) -> Examples:
     cells = {role: table.columns[column] for role, column in roles.items()}
     tidy = indented if kind == "generation" else text_of
     fields: dict[str, list[Any]] = {
-        role: [tidy(cell) for cell in cells[role]]
-        for role in ("text", "text_pair", "instruction")
+        role: list(map(tidy, cells[role]) if role != "image" else cells[role])
+        for role in ("image", "text", "text_pair", "instruction")
         if role in cells
     }
     if kind == "generation":
         _join_prompts(fields)
-        fields |= _answers(cells["answer"], cells.get("references"))
-    elif kind == "regression":
-        fields["label"] = numbers_of(table, roles["label"])
+        fields |= _answers(cells["answer"])
     else:
-        fields["label"] = _names(table, roles["label"])
-    if "image" in cells:
-        fields = {"image": list(cells["image"]), **fields}
+        fields["label"] = (numbers_of if kind == "regression" else _names)(table, roles["label"])
     tasks = _names(table, roles["task"]) if "task" in roles else ["data"] * len(table)
 
-    needed = {r: v for r, v in fields.items() if r not in ("instruction", "references")}
-    needed["task"] = tasks
     lacking: dict[int, str] = {}
-    for role, values in needed.items():
+    for role, values in (*fields.items(), ("task", tasks)):
         for row, value in enumerate(values):
-            if isinstance(value, str):
-                within("characters in a cell", len(value), table.places[row])
-            if value is None or value == "":
-                lacking.setdefault(row, role)
+            if isinstance(value, str | list):
+                size = max(map(len, value), default=0) if role == "references" else len(value)
+                within("characters in a cell", size, table.places[row])
+            if value in (None, "") and role != "instruction":
+                lacking.setdefault(row, role.replace("text_pair", "second text"))
     for row in sorted(lacking):
-        table.leave_out(f"no {lacking[row].replace('text_pair', 'second text')}", table.places[row])
+        table.leave_out(f"no {lacking[row]}", table.places[row])
     rows = [row for row in range(len(table)) if row not in lacking]
     if not rows:
         raise InputError(f"{table.places[0]} has no {lacking[0]}, and no other row is complete.")
     if "image" in fields:
-        keys = _prepare_images(table, fields["image"], rows)
-    else:
-        inputs = [fields[role] for role in ("text", "text_pair") if role in fields]
-        keys = {row: _key([texts[row] for texts in inputs]) for row in rows}
-    return Examples(table, kind, fields, tasks, keys)
+        return Examples(table, kind, fields, tasks, _prepare_images(table, fields["image"], rows))
+    inputs = [fields[role] for role in ("text", "text_pair") if role in fields]
+    return Examples(table, kind, fields, tasks, {r: _key([i[r] for i in inputs]) for r in rows})
 
 
 def _key(texts: list[str]) -> bytes:
@@ -83,9 +70,7 @@ def _key(texts: list[str]) -> bytes:
 
 
 def _names(table: Table, column: str) -> list[str]:
-    table.check_single(column)
-    cells = table.columns[column]
-    labels, merged = labels_of(next(iter(c), None) if isinstance(c, list) else c for c in cells)
+    labels, merged = labels_of(table.columns[column])
     for label in sorted(merged)[:20]:
         table.notes.append(f"{', '.join(map(repr, merged[label][:5]))} counted as {label!r}.")
     return labels
@@ -101,20 +86,13 @@ def _join_prompts(fields: dict[str, list[Any]]) -> None:
             fields["text"][row], fields["instruction"][row] = instruction, ""
 
 
-def _answers(answers: list[Any], references: list[Any] | None) -> dict[str, list[Any]]:
+def _answers(cells: list[Any]) -> dict[str, list[Any]]:
     """Of a list of answers, the first is learnt and all are accepted."""
-
-    def listed(cell: Any) -> list[str]:
-        return [text for text in map(indented, cell if isinstance(cell, list) else [cell]) if text]
-
-    fields: dict[str, list[Any]] = {"answer": [next(iter(listed(cell)), "") for cell in answers]}
-    others = references or [None] * len(answers)
-    if any(isinstance(cell, list) for cell in answers + others):
-        fields["references"] = [
-            list(dict.fromkeys(listed(answer) + listed(other)))
-            for answer, other in zip(answers, others, strict=True)
-        ]
-    return fields
+    lists = (cell if isinstance(cell, list) else [cell] for cell in cells)
+    references = [list(dict.fromkeys(filter(None, map(indented, each)))) for each in lists]
+    fields = {"answer": [each[0] if each else "" for each in references]}
+    has_lists = any(isinstance(cell, list) for cell in cells)
+    return {**fields, "references": references} if has_lists else fields
 
 
 def _prepare_images(table: Table, cells: list[Any], rows: list[int]) -> dict[int, bytes]:

@@ -9,8 +9,7 @@ from PIL import Image, features
 
 from adapterbook.data.folders import IMAGES
 from adapterbook.data.pixels import upright_rgb
-from adapterbook.data.user.options import within
-from adapterbook.errors import InputError
+from adapterbook.data.user.options import explained, within
 
 SUFFIXES = (*IMAGES, ".heic", ".heif")  # the last two, to be refused by name
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
@@ -21,30 +20,19 @@ _TINY = 32 * 32  # pixels, up to which a file is not compressed, and so is the s
 
 
 def open_image(source: str | Path | bytes, where: str | None = None) -> Image.Image:
-    """Open an image as upright 8-bit RGB.
-
-    Args:
-        source: A path, or the bytes of a file. A large image is reduced to ``SHORT_SIDE``.
-        where: What to call the image in a message.
-    """
+    """Open a file, or its bytes, as upright 8-bit RGB. A message calls it ``where``."""
     where = where or ("The image" if isinstance(source, bytes) else str(source))
     formats = [name for name in _FORMATS if name != "AVIF" or "avif" in features.modules]
-    try:
-        with warnings.catch_warnings(action="ignore"):  # odd metadata; our own limit on size
-            file = io.BytesIO(source) if isinstance(source, bytes) else source
-            with Image.open(file, formats=formats) as opened:
-                within("pixels", opened.width * opened.height, where)
-                if opened.width * opened.height > _HUGE:
-                    opened.draft(None, (SHORT_SIDE, SHORT_SIDE))
-                image = upright_rgb(opened)
-    except InputError:
-        raise
-    except Exception as error:  # each of Pillow's decoders fails in its own way
-        unknown = isinstance(error, Image.UnidentifiedImageError)
-        raise InputError(
-            f"{where} cannot be read as an image ({'unknown format' if unknown else error}). "
-            "Remove it, or save it again as JPEG or PNG."
-        ) from None
+    file = io.BytesIO(source) if isinstance(source, bytes) else source
+    with (
+        explained(f"{where} cannot be read as an image", "Remove it, or save it as JPEG or PNG."),
+        warnings.catch_warnings(action="ignore"),  # odd metadata; our own limit on size
+        Image.open(file, formats=formats) as raw,
+    ):
+        within("pixels", raw.width * raw.height, where)
+        if raw.width * raw.height > _HUGE:
+            raw.draft(None, (SHORT_SIDE, SHORT_SIDE))
+        image = upright_rgb(raw)
     scale = SHORT_SIDE / min(image.size)
     if scale < 1:
         size = round(image.width * scale), round(image.height * scale)

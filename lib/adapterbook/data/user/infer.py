@@ -2,11 +2,9 @@
 
 import random
 import re
-from dataclasses import dataclass
-from functools import cached_property
 from itertools import permutations
 from pathlib import Path
-from typing import Any, cast
+from typing import cast
 
 from adapterbook.data.task import Kind
 from adapterbook.data.user import images, names
@@ -16,26 +14,30 @@ from adapterbook.errors import InputError, unknown
 
 _SAMPLE = 10_000  # rows on which a column is judged
 _FEW = 20  # whole numbers, up to which they are classes whatever the column's name
+_UNSPACED = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")  # scripts in which two letters are a word
 _FLAGS = "Flags: --task, --text-column, --pair-column, --label-column, --header-row."
 
 
-@dataclass(eq=False)
 class Column:
-    """A sample of one column, and what it looks like."""
+    """What a sample of one column looks like."""
 
-    name: str
-    cells: list[Any]
-    declared: bool  # to hold classes, by the source
-
-    def __post_init__(self) -> None:
-        self.plain = names.plain(self.name)
-        self.holds_images = any(isinstance(cell, bytes | Path) for cell in self.cells)
-        self.holds_lists = any(isinstance(cell, list) for cell in self.cells)
-        self.labels = labels_of("image" if self.holds_images else c for c in self.cells)[0]
+    def __init__(self, table: Table, name: str, rows: list[int]) -> None:
+        cells = [table.columns[name][row] for row in rows]
+        self.name, self.plain = name, names.plain(name)
+        self.declared = name in table.classes
+        self.holds_images = any(isinstance(cell, bytes | Path) for cell in cells)
+        self.holds_lists = any(isinstance(cell, list) for cell in cells)
+        self.labels = labels_of("image" if self.holds_images else cell for cell in cells)[0]
         self.texts = [label for label in self.labels if label]
-        self.distinct = set(self.texts)
+        self.distinct = len(set(self.texts))
         self.is_image = self.holds_images or self.share(rf".*({'|'.join(images.SUFFIXES)})") > 0.9
-        self.is_shared = len(self.distinct) <= len(self.texts) / 3
+        few = self.texts[:500]
+        words = sum(len(text.split()) + len(_UNSPACED.findall(text)) / 2 for text in few)
+        self.words = words / max(len(few), 1)
+        few = [text for text in few if not is_no_number(text)]
+        self.is_numeric = sum(map(is_number, few)) > 0.8 * len(few)
+        self.is_shared = self.distinct <= len(self.texts) / 3
+        self.repeats = (self.is_shared or self.distinct <= 2) and self.words <= 6  # as classes do
 
     def __str__(self) -> str:
         return f"{self.name!r} ({f'such as {self.texts[0][:40]!r}' if self.texts else 'empty'})"
@@ -46,25 +48,8 @@ class Column:
 
     def share(self, pattern: str) -> float:
         """The share of the values that have this form."""
-        found = [bool(re.fullmatch(pattern, text, re.IGNORECASE)) for text in self.texts]
-        return sum(found) / max(len(found), 1)
-
-    @cached_property
-    def words(self) -> float:
-        """The mean length in words. Scripts that have no spaces count two letters as one."""
-        wide = re.compile("[\u0e00-\u0eff\u3040-\u9fff]")
-        texts = self.texts[:500]
-        return sum(len(t.split()) + len(wide.findall(t)) / 2 for t in texts) / len(texts)
-
-    @cached_property
-    def is_numeric(self) -> bool:
-        texts = [text for text in self.texts[:500] if not is_no_number(text)]
-        return sum(map(is_number, texts)) > 0.8 * len(texts)
-
-    @property
-    def repeats(self) -> bool:
-        """Whether it has few, short values, as classes do."""
-        return (self.is_shared or len(self.distinct) <= 2) and self.words <= 6
+        matches = map(re.compile(pattern, re.IGNORECASE).fullmatch, self.texts)
+        return sum(map(bool, matches)) / max(len(self.texts), 1)
 
     @property
     def is_id(self) -> bool:
@@ -72,88 +57,73 @@ class Column:
             return False
         if self.plain.rpartition("_")[2] in names.IDS:
             return True
-        if len(self.distinct) < len(self.texts) or self.is_called(names.NUMBERS):
+        if self.distinct < len(self.texts) or self.is_called(names.NUMBERS):
             return False
         if self.share(r"\d{1,19}") == 1:
             return self.texts == sorted(self.texts, key=int)
-        return self.words < 2 and self.share(r"\S*\d\S*") == 1 and not self.is_numeric
+        return self.words < 2 and self.share(r"[^\s\d]*\d\S*") == 1 and not self.is_numeric
 
 
 def infer(table: Table) -> tuple[Kind, dict[str, str]]:
-    """Decide the task, and name the column of each role.
-
-    The roles are ``text`` or ``image``; ``label`` or ``answer``; and perhaps ``text_pair``,
-    ``instruction``, ``references`` and ``task``.
-    """
+    """Decide the task, and name the column of each role: ``text`` or ``image``; ``label`` or
+    ``answer``; and perhaps ``text_pair``, ``instruction`` and ``task``."""
     rows = sorted(random.Random(0).sample(range(len(table)), min(len(table), _SAMPLE)))
-    columns = [
-        Column(name, [cells[row] for row in rows], name in table.classes)
-        for name, cells in table.columns.items()
-    ]
+    columns = [Column(table, name, rows) for name in table.columns]
+
+    def one(found: list[Column], what: str, flag: str) -> Column:
+        if len(found) != 1:
+            raise InputError(
+                f"{table.source}: which column holds {what}? "
+                f"{'Candidates:' if found else 'None stands out among'} "
+                f"{', '.join(map(str, (found or columns)[:20]))}. Say which with {flag}. {_FLAGS}"
+            )
+        return found[0]
+
     text, pair, label, task = given = [_find(n, columns, table) for n in table.options.columns]
     free = [c for c in columns if c not in given and c.texts and (c.is_image or not c.is_id)]
-    label = label or _one(_targets(free, table), columns, table, "the labels", "--label-column")
-    extras = {c.plain: c for c in free if c is not label}
+    label = label or one(_targets(free, table.options.task), "the labels", "--label-column")
+    free = [column for column in free if column is not label]
     if text is None:
-        found = _inputs([c for c in free if c not in (label, extras.get("references"))], table)
-        pairs = [(a, b) for a, b in permutations(found, 2) if names.are_pair(a.name, b.name)]
-        if len(pairs) == 1:
-            text, pair = pairs[0][0], pair or pairs[0][1]
-        else:
-            what = "the images" if table.options.task == "image_classification" else "the input"
-            text = _one(found, columns, table, what, "--text-column (and --pair-column)")
+        found = _inputs(free, table.options.task)
+        if len(found) == 2 and names.are_pair(found[0].name, found[1].name):
+            pair = pair or found[1]
+            del found[1]
+        what = "the images" if table.options.task == "image_classification" else "the input"
+        text = one(found, what, "--text-column (and --pair-column)")
     kind = _kind(text, label, table)
 
     roles = {"image" if kind == "image_classification" else "text": text, "text_pair": pair}
-    if kind == "generation":
-        if text.plain == "instruction" and pair:
-            roles = {"instruction": text, "text": pair}
-        elif extras.get("instruction") not in (text, pair):
-            roles["instruction"] = extras.get("instruction")
-        roles |= {"answer": label, "references": extras.get("references")}
-    elif kind == "image_classification" and pair:
+    if kind == "image_classification" and pair:
         raise InputError("--pair-column is for texts, and cannot go with images.")
-    else:
-        roles["label"] = label
-    roles["task"] = task
+    if kind == "generation" and text.plain == "instruction" and pair:
+        roles = {"instruction": text, "text": pair}
+    elif kind == "generation":
+        roles |= {c.plain: c for c in free if c.plain == "instruction" and c not in (text, pair)}
+    roles |= {"answer" if kind == "generation" else "label": label, "task": task}
     return kind, {role: column.name for role, column in roles.items() if column}
 
 
 def _find(name: str | None, columns: list[Column], table: Table) -> Column | None:
-    if name is None:
-        return None
-    column = next((c for c in columns if fold(c.name) == fold(name)), None)
-    if column is None:
+    column = next((c for c in columns if name and fold(c.name) == fold(name)), None)
+    if name and not column:
         raise InputError(f"{table.source}: {unknown('column', name, table.columns)} {_FLAGS}")
-    if not column.texts:
+    if column and not column.texts:
         raise InputError(f"{table.source}: the column {column.name!r} is empty. Name another.")
     return column
 
 
-def _one(found: list[Column], every: list[Column], table: Table, what: str, flag: str) -> Column:
-    if len(found) != 1:
-        listed = ", ".join(map(str, (found or every)[:20]))
-        raise InputError(
-            f"{table.source}: which column holds {what}? "
-            f"{'Candidates:' if found else 'None stands out among'} {listed}. "
-            f"Say which with {flag}. {_FLAGS}"
-        )
-    return found[0]
-
-
-def _targets(free: list[Column], table: Table) -> list[Column]:
+def _targets(free: list[Column], task: str | None) -> list[Column]:
     """Give the columns of the first tier that has any."""
-    task = table.options.task
-    free = [c for c in free if not c.is_image and (task != "regression" or c.is_numeric)] or free
+    free = [c for c in free if not c.is_image]
+    free = [c for c in free if task != "regression" or c.is_numeric] or free
     hints = names.CLASSES | names.NUMBERS | names.WRITINGS
-    tiers = (
-        [c for c in free if task == "generation" and c.plain in names.ANSWERS],
-        [c for c in free if c.plain in names.TARGETS],
-        [c for c in free if c.declared or (c.is_called(hints) and not c.is_called(names.TEXTS))],
-        [c for c in free if (c.repeats or c.is_numeric) and len(c.distinct) > 1],
-        [c for c in free if c.repeats],
+    found = (
+        [c for c in free if task == "generation" and c.plain in names.ANSWERS]
+        or [c for c in free if c.plain in names.TARGETS]
+        or [c for c in free if c.declared or (c.is_called(hints) and not c.is_called(names.TEXTS))]
+        or [c for c in free if (c.repeats or c.is_numeric) and c.distinct > 1]
+        or [c for c in free if c.repeats]
     )
-    found = next((tier for tier in tiers if tier), [])
     # Columns that say the same, such as a class's number and its name, are no choice at all.
     combinations = len(set(zip(*(column.labels for column in found), strict=True)))
     if all(c.repeats and len(set(c.labels)) == combinations for c in found):
@@ -161,15 +131,15 @@ def _targets(free: list[Column], table: Table) -> list[Column]:
     return found
 
 
-def _inputs(free: list[Column], table: Table) -> list[Column]:
+def _inputs(free: list[Column], task: str | None) -> list[Column]:
     """Give the columns that may be the input, or make it as a pair."""
-    task = table.options.task
     pictures = [c for c in free if c.is_image]
     if task == "image_classification" or (pictures and task is None):
         captions = [c for c in free if c.plain in names.TEXTS and task is None]
         return [c for c in pictures if c.holds_images] or pictures + captions
-    texts = [c for c in free if not (c.is_image or c.is_numeric or c.declared or c.holds_lists)]
-    texts = [c for c in texts if len(c.distinct) > 1] or texts
+    texts = [c for c in free if not (c.is_image or c.is_numeric or c.declared)]
+    texts = [c for c in texts if not c.holds_lists] or texts
+    texts = [c for c in texts if c.distinct > 1] or texts
     varied = [c for c in texts if not c.repeats] or texts
     # An instruction that each task's rows share is not the input.
     varied = [c for c in varied if c.plain != "instruction" or not c.is_shared] or varied
@@ -181,58 +151,55 @@ def _inputs(free: list[Column], table: Table) -> list[Column]:
 
 def _kind(text: Column, label: Column, table: Table) -> Kind:
     task = table.options.task
-    if text.holds_images and task not in (None, "image_classification"):
-        raise InputError(f"{text.name!r} holds images, which --task {task} cannot use.")
-    if task == "image_classification" and not text.is_image:
-        raise InputError(f"{table.source}: {text} holds neither images nor paths to them.")
+    if task and (not text.is_image if task == "image_classification" else text.holds_images):
+        raise InputError(f"{table.source}: --task {task} cannot take {text} as its input.")
     if label.is_image:
         raise InputError(f"{table.source}: {label} holds images, and no labels. {_FLAGS}")
     # A list of labels, tags or tokens is one target in several parts. Answers are alternatives.
-    are_answers = label.is_called(frozenset({"answer", "answers"})) and not text.holds_lists
-    if label.holds_lists and not (are_answers and task in (None, "generation")):
-        table.check_single(label.name)
-    elif any(isinstance(cell, list) and len(cell) > 1 for cell in table.columns[label.name]):
-        return "generation"
-    if task:
-        return cast(Kind, task)
+    for place, cell in zip(table.places, table.columns[label.name], strict=True):
+        if isinstance(cell, list) and len(cell) > 1:
+            if label.plain in names.ALTERNATIVES and task in (None, "generation"):
+                return "generation"
+            raise InputError(
+                f"{place} has several values in {label.name!r}. Labels for tokens, or several for "
+                "a row, are not supported. Keep one, join them into a text or, if each is a whole "
+                "answer, call the column 'answers'."
+            )
     is_dealt = (table.options.tasks or 1) > 1
-    kind = "text_classification" if label.declared or is_dealt else _kind_of(label)
-    if text.is_image and kind != "regression":
-        return "image_classification"
-    if kind and not text.is_image:
-        return kind
-    flags = "text_classification, --task regression or --task generation"
-    raise InputError(
-        f"{table.source}: does {label} hold classes? It has {len(label.distinct):,} different "
-        f"values in {len(label.texts):,} rows. Say --task "
-        f"{'image_classification if so: images take only classes' if text.is_image else flags}. "
-        + _FLAGS
-    )
+    kind = task or ("text_classification" if label.declared or is_dealt else _kind_of(label))
+    if text.is_image and not task:
+        kind = "image_classification" if kind != "regression" else None
+    if kind is None:
+        flags = "text_classification, --task regression or --task generation"
+        raise InputError(
+            f"{table.source}: does {label} hold classes? It has {label.distinct:,} different "
+            f"values in {len(label.texts):,} rows. Say --task "
+            f"{'image_classification if so' if text.is_image else flags}. {_FLAGS}"
+        )
+    return cast(Kind, kind)
 
 
-def _kind_of(label: Column) -> Kind | None:
+def _kind_of(label: Column) -> str | None:
     """What a column's values are for; ``None`` where they could be for either of two tasks."""
     is_class, is_amount = label.is_called(names.CLASSES), label.is_called(names.NUMBERS)
-    few = len(label.distinct) <= _FEW
-    are_figures = label.words <= 3 and label.share(r"\W*\w{0,3}\W*\d.*") > 0.8  # 12 kg, USD 5
-    if label.is_numeric and label.plain.rpartition("_")[2] not in names.WRITINGS:
+    few = label.distinct <= _FEW
+    are_figures = label.words <= 3 and label.share(r"\W*+[a-z]{0,3}\W*+\d.*") > 0.8  # 12 kg, USD 5
+    if label.is_called(names.WRITINGS) and not (is_amount and are_figures):
+        most = min(len(label.texts) / 10, 5 if are_figures else _SAMPLE)
+        if label.repeats and label.distinct <= most:
+            return "text_classification"
+        return None if are_figures and label.share(r"-?\d+") < 0.8 else "generation"
+    if label.is_numeric or are_figures:
         if label.share(r"0\d+"):  # codes, such as 007
             return "text_classification"
-        if fractions := label.share(r".*[.,]\d.*"):
+        if label.is_numeric and (fractions := label.share(r".*[.,]\d.*")):
             if is_class and label.repeats and "label" not in names.words(label.name):
                 return "text_classification"  # under "category", 1.1 and 1.2 are codes too
-            is_slip = few and (fractions <= 0.05 or len(label.distinct) <= 2)
+            is_slip = few and (fractions <= 0.05 or label.distinct <= 2)
             return None if is_slip and not is_amount else "regression"
         if (label.repeats and (few or is_class)) or (few and is_class and not is_amount):
             return "text_classification"
         return "regression" if is_amount else None
-    if label.is_called(names.WRITINGS):
-        most = min(len(label.texts) / 10, 5 if are_figures else _SAMPLE)
-        if label.repeats and len(label.distinct) <= most:
-            return "text_classification"
-        return None if are_figures and label.share(r"-?\d+") < 0.8 else "generation"
-    if are_figures and not (label.repeats and (few or is_class)):
-        return None
     if label.repeats or (is_class and (label.words <= 3 or label.is_shared)):
         return "text_classification"
     return None if is_class or is_amount or label.is_shared else "generation"

@@ -10,8 +10,12 @@ def _names(text: str) -> frozenset[str]:
 ANSWERS = _names("answer answers answers_text output completion response")
 #: Names that settle which column is the target.
 TARGETS = ANSWERS | _names("label labels class target y gold_label")
-CLASSES = _names("label labels class category sentiment intent topic emotion tag genre polarity")
-NUMBERS = _names("score rating stars price similarity value amount grade")
+#: Names under which a list holds answers that are each right.
+ALTERNATIVES = _names("answer answers answer_text answers_text")
+CLASSES = _names(
+    "label labels class category sentiment intent topic emotion tag tags genre polarity"
+)
+NUMBERS = _names("score rating stars price similarity value amount grade cost salary")
 WRITINGS = ANSWERS | _names("summary translation reply solution highlights")
 TEXTS = _names(
     "text sentence input inputs prompt question query review content message comment body tweet "

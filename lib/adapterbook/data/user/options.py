@@ -1,5 +1,8 @@
 """What a user may say about their data, and the limits on its size."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from adapterbook.errors import InputError, unknown
@@ -23,6 +26,18 @@ def within(limit: str, size: int, where: str) -> None:
     """Refuse a size that is past the named limit."""
     if size > LIMITS[limit]:
         raise InputError(f"{where} is past the limit of {LIMITS[limit]:,} {limit}. Use less data.")
+
+
+@contextmanager
+def explained(problem: str, remedy: str) -> Iterator[None]:
+    """Turn a library's failure into a message. Decoders and clients raise many unrelated types."""
+    try:
+        yield
+    except InputError:
+        raise
+    except Exception as error:
+        reason = re.sub(r" <_io.*?>", "", " ".join(str(error).split()))[:400]
+        raise InputError(f"{problem} ({reason}). {remedy}") from error
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -11,9 +11,9 @@ from adapterbook.data.user.arrow import read_hub, read_parquet
 from adapterbook.data.user.class_folders import read_class_folders
 from adapterbook.data.user.decoding import read_lines
 from adapterbook.data.user.delimited import read_delimited
+from adapterbook.data.user.json_files import read_json
 from adapterbook.data.user.names import SPLIT_NAMES, SPLITS, plain, split_of
 from adapterbook.data.user.options import Options, within
-from adapterbook.data.user.records import read_json
 from adapterbook.data.user.table import Table
 from adapterbook.data.user.values import text_of
 from adapterbook.errors import InputError
@@ -87,41 +87,30 @@ def _read_file(path: Path, table: Table, split: str | None) -> None:
 
 
 def _read_folder(folder: Path, table: Table) -> None:
-    folders = [entry for entry in listing(folder) if entry.is_dir()]
-    files = [entry for entry in listing(folder) if entry.suffix.lower() in _TABLES]
+    entries = listing(folder)
+    files = [entry for entry in entries if entry.suffix.lower() in _TABLES]
     given = {file: split for file in files if (split := split_of(file.stem))}
-    nested = [entry for entry in folders if any(inner.is_dir() for inner in listing(entry))]
-    if "train" in given.values() and "train" not in [entry.name.lower() for entry in nested]:
+    trains = [entry for entry in entries if entry.name.lower() == "train" and entry.is_dir()]
+    if "train" in given.values() and not any(any(each.glob("[!.]*/")) for each in trains):
         within("bytes", sum(file.stat().st_size for file in given), str(folder))
         for file in sorted(given, key=lambda file: SPLITS.index(given[file])):
             _read_file(file, table, given[file])
         for file in sorted(set(files) - set(given)):
             table.leave_out("file that is not a split", file)
-    elif len(folders) == 1 and nested and not folder.resolve().is_relative_to(nested[0].resolve()):
-        _read_folder(nested[0], table)  # as unpacking an archive leaves it
+    elif len(entries) == 1 and entries[0].is_dir() and not entries[0].is_symlink():
+        _read_folder(entries[0], table)  # as unpacking an archive leaves it
     else:
         read_class_folders(folder, table)
-        if not table:
-            raise InputError(
-                f"{folder} has no images in class folders (cat/1.jpg, or train/cat/1.jpg), and no "
-                "train file. Sort the images so, or name a table that lists them with their labels."
-            )
 
 
 def _take_split_column(table: Table) -> None:
     """Let a column such as ``split``, whose values name splits, give them."""
-    for name, cells in table.columns.items():
-        if plain(name) in ("split", "set", "subset", "partition") and not any(table.splits):
-            texts = [text_of(cell).lower() for cell in cells]
-            if not any(SPLIT_NAMES.get(text) == "train" for text in texts):
-                continue
-            for row, text in enumerate(texts):
+    for name in [n for n in table.columns if plain(n) in ("split", "set", "subset", "partition")]:
+        texts = [text_of(cell).lower() for cell in table.columns[name]]
+        if not any(table.splits) and "train" in map(SPLIT_NAMES.get, texts):
+            for place, text in zip(table.places, texts, strict=True):
                 if text and text not in SPLIT_NAMES:
-                    raise InputError(
-                        f"{table.places[row]} has {text[:40]!r} in column {name!r}. "
-                        "Write train, validation or test."
-                    )
+                    raise InputError(f"{place}: {text[:40]!r} is not train, validation or test.")
             table.splits = [SPLIT_NAMES.get(text) for text in texts]
             table.read["split_column"] = name
             del table.columns[name]
-            return

@@ -10,26 +10,16 @@ from adapterbook.errors import InputError
 
 @dataclass
 class Table:
-    """Columns of raw cells, with a log of how they were read.
-
-    Attributes:
-        source: The name of the data, for messages.
-        places: For each row, where the user finds it, such as ``a.csv, row 2``.
-        splits: For each row, the split that the user gave it, if any.
-        classes: Columns that the source declares to hold classes.
-        read: Facts about the format, such as the encoding.
-        notes: Decisions that the user should know of.
-        left_out: For each reason, a count and the first few places.
-    """
+    """Columns of raw cells, with a log of how they were read."""
 
     source: str
     options: Options
     columns: dict[str, list[Any]] = field(default_factory=dict)
-    places: list[str] = field(default_factory=list)
-    splits: list[str | None] = field(default_factory=list)
-    classes: set[str] = field(default_factory=set)
-    read: dict[str, Any] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
+    places: list[str] = field(default_factory=list)  # of each row, such as "a.csv, row 2"
+    splits: list[str | None] = field(default_factory=list)  # of each row, if the user gave one
+    classes: set[str] = field(default_factory=set)  # columns that the source declares as such
+    read: dict[str, Any] = field(default_factory=dict)  # facts about the format
+    notes: list[str] = field(default_factory=list)  # decisions that the user should know of
     left_out: dict[str, dict[str, Any]] = field(default_factory=dict)
     _spellings: dict[str, str] = field(default_factory=dict)
 
@@ -40,8 +30,9 @@ class Table:
         """Append a row. Columns are matched by name, whatever its case and stray spaces."""
         row: dict[str, Any] = {}
         for name, cell in cells:
-            name = " ".join(name.split())
-            name = self._spellings.setdefault(name.casefold(), name)
+            if name not in self.columns:
+                name = " ".join(name.split())
+                name = self._spellings.setdefault(name.casefold(), name)
             if name not in self.columns:
                 self.columns[name] = [None] * len(self)
                 within("columns", len(self.columns), self.source)
@@ -51,20 +42,10 @@ class Table:
             column.append(row.get(name))
         self.places.append(place)
         self.splits.append(split)
-        within("rows", len(self), self.source)
-
-    def check_single(self, name: str) -> None:
-        """Refuse a column that has several values in a row."""
-        for place, cell in zip(self.places, self.columns[name], strict=True):
-            if isinstance(cell, list) and len(cell) > 1:
-                raise InputError(
-                    f"{place} has several values in {name!r}. Labels for tokens, or several for a "
-                    "row, are not supported. Keep one, join them into a text or, if each is a "
-                    "whole answer, call the column 'answers'."
-                )
+        within("rows", len(self.places), self.source)
 
     def leave_out(self, reason: str, place: object) -> None:
-        """Count a row or a file that will not be used."""
+        """Count a row or a file that will not be used, and name the first few."""
         entry = self.left_out.setdefault(reason, {"count": 0, "first": []})
         entry["count"] += 1
         if len(entry["first"]) < 5:

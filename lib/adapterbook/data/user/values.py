@@ -29,6 +29,8 @@ _NUMBER = {
 
 def text_of(cell: Any) -> str:
     """Give a cell as text, without the traces of the system that saved it."""
+    if isinstance(cell, list) and len(cell) < 2:
+        return text_of(cell[0]) if cell else ""
     if not isinstance(cell, str):
         if cell is None or (isinstance(cell, float) and math.isnan(cell)):
             return ""
@@ -61,27 +63,23 @@ def _spelling(text: str) -> str:
 
 
 def labels_of(cells: Iterable[Any]) -> tuple[list[str], dict[str, list[str]]]:
-    """Give each cell its label, under that label's commonest spelling; ``""`` if it has none.
-
-    Returns:
-        The labels, and for each label the other spellings that were merged into it.
-    """
+    """Give each cell its label (``""`` if it has none), and each label its other spellings."""
     texts = [text_of(cell) for cell in cells]
-    tidy = {text: _spelling(text) for text in set(texts)}
+    counts = Counter(texts)
+    tidy = {text: _spelling(text) for text in counts}
     if any(re.search(r"\d[.,]\d", name) for name in tidy.values()):  # codes: 250.0 is not 250.00
         shared = Counter(tidy.values())
         tidy |= {text: text for text in tidy if _WHOLE.fullmatch(text) and shared[tidy[text]] > 1}
-    keys = {text: re.sub(r"(?<=\w\w)\.$", "", fold(name)) for text, name in tidy.items()}
-    spellings: dict[str, Counter[str]] = defaultdict(Counter)
-    for text, count in Counter(texts).items():
-        spellings[keys[text]][tidy[text]] += count
-    best = {key: max(seen, key=lambda s: (seen[s], -len(s), s)) for key, seen in spellings.items()}
+    groups = defaultdict(list)
+    for text in sorted(counts, key=lambda text: (counts[text], -len(text), text), reverse=True):
+        groups[re.sub(r"(?<=\w\w)\.$", "", fold(tidy[text]))].append(text)  # the commonest first
+    labels = {text: tidy[group[0]] for group in groups.values() for text in group}
     merged = {
-        best[key]: sorted(set(seen) - {best[key]})
-        for key, seen in spellings.items()
-        if len(seen) > 1
+        label: sorted(set(group) - {label})
+        for group in groups.values()
+        if (label := labels[group[0]]) and len(group) > 1
     }
-    return [best[keys[text]] for text in texts], merged
+    return [labels[text] for text in texts], merged
 
 
 def in_order(labels: Iterable[str]) -> list[str]:
