@@ -1,37 +1,29 @@
 """A user's own data: from a file, a folder or a hub data set to tasks."""
 
 from collections import Counter
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from adapterbook.data.task import Task
 from adapterbook.data.user.examples import Examples, clean
+from adapterbook.data.user.faults import LIMITS
 from adapterbook.data.user.images import open_image
 from adapterbook.data.user.infer import infer
 from adapterbook.data.user.names import SPLITS
-from adapterbook.data.user.options import LIMITS, Options
+from adapterbook.data.user.options import Options
 from adapterbook.data.user.sources import read_source
 from adapterbook.data.user.splits import Part, cut
 
 __all__ = ["LIMITS", "Options", "inspect", "load", "open_image"]
 
-_METRICS = {"regression": "pearson", "generation": "rouge_l"}
-
 
 def inspect(source: str | Path, options: Options | None = None) -> dict[str, Any]:
-    """Say how data is read. Whatever ``load`` would refuse is refused here too.
-
-    Args:
-        source: A file, a folder, or a hub data set as ``owner/name`` or ``owner/name:config``.
-        options: Overrides of what is inferred.
-
-    Returns:
-        A summary that can be written as JSON: ``task``, ``columns`` (role to name), ``rows``
-        (those used), ``labels`` (name to count), ``head``, ``splits``, ``sequence``,
-        ``duplicates``, ``left_out``, ``ignored_columns``, ``read`` and ``notes``.
+    """Say how a file, a folder or a hub data set is read, in a summary that JSON can hold.
 
     Raises:
-        InputError: If the data is faulty, ambiguous or past one of ``LIMITS``.
+        InputError: Wherever ``load`` would: the data is faulty, ambiguous or past ``LIMITS``.
     """
     return _read(source, options or Options())[2]
 
@@ -39,7 +31,7 @@ def inspect(source: str | Path, options: Options | None = None) -> dict[str, Any
 def load(source: str | Path, options: Options | None = None) -> tuple[list[Task], dict[str, Any]]:
     """Read data as tasks. It takes what ``inspect`` takes, and returns its summary beside them."""
     examples, parts, summary = _read(source, options or Options())
-    metric = _METRICS.get(examples.kind, "accuracy")
+    metric = {"regression": "pearson", "generation": "rouge_l"}.get(examples.kind, "accuracy")
     tasks = []
     for part in parts:
         splits = {split: _dataset(examples, part, split) for split in SPLITS}
@@ -51,18 +43,13 @@ def _read(source: str | Path, options: Options) -> tuple[Examples, list[Part], d
     table = read_source(source, options)
     kind, roles = infer(table)
     examples = clean(table, kind, roles)
-    parts = cut(examples, options)
+    parts = cut(examples)
 
-    def counts(rows: Any) -> dict[str, int]:
-        if not examples.has_classes:
-            return {}
-        found = Counter(examples.fields["label"][row] for row in rows)
+    def counts(rows: Iterable[int]) -> dict[str, int]:
+        found = Counter(examples.fields["label"][row] for row in rows if examples.has_classes)
         return {label: found[label] for label in parts[-1].labels if found[label]}
 
-    def shown(row: int) -> dict[str, Any]:
-        fields = examples.fields.items()
-        return {role: table.places[row] if role == "image" else at[row] for role, at in fields}
-
+    shown = {role: table.places if role == "image" else at for role, at in examples.fields.items()}
     sequence = [
         {
             "name": part.name,
@@ -76,7 +63,7 @@ def _read(source: str | Path, options: Options) -> tuple[Examples, list[Part], d
         "columns": roles,
         "rows": len(examples.keys),
         "labels": counts(examples.keys),
-        "head": [shown(row) for row, _ in zip(examples.keys, range(5), strict=False)],
+        "head": [{role: at[row] for role, at in shown.items()} for row in islice(examples.keys, 5)],
         "splits": {split: sum(len(part.rows[split]) for part in parts) for split in SPLITS},
         "sequence": sequence if len(parts) > 1 else [],
         "duplicates": len(examples.keys) - len(set(examples.keys.values())),

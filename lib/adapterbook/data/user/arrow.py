@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
+from adapterbook.data.user.faults import explained, within
 from adapterbook.data.user.names import split_of
-from adapterbook.data.user.options import explained, within
 from adapterbook.data.user.records import add_record
 from adapterbook.data.user.table import Table
 

@@ -1,6 +1,5 @@
 """Images in a folder for each class, perhaps inside or around folders for the splits."""
 
-from collections import Counter
 from pathlib import Path
 
 from adapterbook.data.folders import walk
@@ -19,27 +18,27 @@ def read_class_folders(root: Path, table: Table) -> None:
         else:
             table.leave_out("not an image", file)
     splits = _take_splits(paths)
+    for file in sorted(paths.keys() - splits.keys()):
+        table.leave_out("file outside the split folders", file)
     for split in set(splits.values()):
-        own = [path for file, path in paths.items() if splits[file] == split and path]
+        own = [paths[file] for file in splits if splits[file] == split and paths[file]]
         while own and all(len(path) > 1 and path[0] == own[0][0] for path in own):
             for path in own:  # one folder around all classes, as in train/images/cat
                 del path[0]
-    # With a/cat, a/dog, b/cat and b/dog, either level may be the classes, so both are offered.
-    nested = {tuple(path[:2]) for file, path in paths.items() if file in splits and len(path) > 1}
-    shared = sum(count > 1 for count in Counter(inner for _, inner in nested).values())
-    is_doubtful = shared > 1 or any(split_of(outer) for outer, _ in nested)
+    # With a/cat, a/dog and b/cat, either level may be the classes, so both are offered.
+    nested = {tuple(paths[file][:2]) for file in splits if len(paths[file]) > 1}
+    is_shared = 1 < len({inner for _, inner in nested}) < len(nested)
+    is_doubtful = is_shared or any(split_of(outer) for outer, _ in nested)
     levels = ("folder", "subfolder") if is_doubtful else ("folder",)
-    for file, path in paths.items():
-        if file not in splits:
-            table.leave_out("file outside the split folders", file)
-        elif not path:
-            table.leave_out("file outside the class folders", file)
+    for file, split in splits.items():
+        if paths[file]:
+            table.add([("image", file), *zip(levels, paths[file], strict=False)], str(file), split)
         else:
-            table.add([("image", file), *zip(levels, path, strict=False)], str(file), splits[file])
+            table.leave_out("file outside the class folders", file)
     if not table:
         raise InputError(
             f"{root} has no images in class folders (cat/1.jpg, or train/cat/1.jpg), and no train "
-            "file. Sort the images so, or name a table that lists them with their labels."
+            "file. Folders named for splits are no classes. Sort the images so, or name a table."
         )
     used = {folder for file in paths for folder in file.parents}
     for outer in {root} | {file.parent.parent for file in paths if file.parent != root}:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import chardet
 
-from adapterbook.data.user.options import within
+from adapterbook.data.user.faults import within
 from adapterbook.data.user.table import Table
 from adapterbook.errors import InputError
 

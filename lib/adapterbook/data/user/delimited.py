@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import chain, dropwhile, islice, zip_longest
 from pathlib import Path
 
+from adapterbook.data.user.faults import LIMITS, within
 from adapterbook.data.user.header import find_header
-from adapterbook.data.user.options import LIMITS, within
 from adapterbook.data.user.table import Table
 from adapterbook.data.user.values import fold, is_number
 from adapterbook.errors import InputError

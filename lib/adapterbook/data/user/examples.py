@@ -7,7 +7,7 @@ from typing import Any
 
 from adapterbook.data.task import Kind
 from adapterbook.data.user import images
-from adapterbook.data.user.options import within
+from adapterbook.data.user.faults import within
 from adapterbook.data.user.table import Table
 from adapterbook.data.user.values import fold, indented, labels_of, numbers_of, text_of
 from adapterbook.errors import InputError

@@ -9,7 +9,7 @@ from PIL import Image, features
 
 from adapterbook.data.folders import IMAGES
 from adapterbook.data.pixels import upright_rgb
-from adapterbook.data.user.options import explained, within
+from adapterbook.data.user.faults import explained, within
 
 SUFFIXES = (*IMAGES, ".heic", ".heif")  # the last two, to be refused by name
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")

@@ -156,9 +156,10 @@ def _kind(text: Column, label: Column, table: Table) -> Kind:
     if label.is_image:
         raise InputError(f"{table.source}: {label} holds images, and no labels. {_FLAGS}")
     # A list of labels, tags or tokens is one target in several parts. Answers are alternatives.
+    are_answers = label.plain in names.ALTERNATIVES and not text.holds_lists
     for place, cell in zip(table.places, table.columns[label.name], strict=True):
         if isinstance(cell, list) and len(cell) > 1:
-            if label.plain in names.ALTERNATIVES and task in (None, "generation"):
+            if are_answers and task in (None, "generation"):
                 return "generation"
             raise InputError(
                 f"{place} has several values in {label.name!r}. Labels for tokens, or several for "
@@ -183,12 +184,13 @@ def _kind_of(label: Column) -> str | None:
     """What a column's values are for; ``None`` where they could be for either of two tasks."""
     is_class, is_amount = label.is_called(names.CLASSES), label.is_called(names.NUMBERS)
     few = label.distinct <= _FEW
-    are_figures = label.words <= 3 and label.share(r"\W*+[a-z]{0,3}\W*+\d.*") > 0.8  # 12 kg, USD 5
+    are_figures = label.words <= 3 and label.share(r"\W*+\w{0,3}\W*+\d.*") > 0.8  # 12 kg, USD 5
     if label.is_called(names.WRITINGS) and not (is_amount and are_figures):
         most = min(len(label.texts) / 10, 5 if are_figures else _SAMPLE)
         if label.repeats and label.distinct <= most:
             return "text_classification"
-        return None if are_figures and label.share(r"-?\d+") < 0.8 else "generation"
+        are_amounts = are_figures and label.share(r".*(\d[.,]\d|[$€£¥₹%]).*") > 0.5
+        return None if are_amounts else "generation"
     if label.is_numeric or are_figures:
         if label.share(r"0\d+"):  # codes, such as 007
             return "text_classification"
@@ -202,4 +204,5 @@ def _kind_of(label: Column) -> str | None:
         return "regression" if is_amount else None
     if label.repeats or (is_class and (label.words <= 3 or label.is_shared)):
         return "text_classification"
-    return None if is_class or is_amount or label.is_shared else "generation"
+    are_lists = label.share(r"\[.*\]") > 0.8  # of tags, as a CSV file holds them
+    return None if is_class or is_amount or label.is_shared or are_lists else "generation"

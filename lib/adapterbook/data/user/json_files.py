@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from adapterbook.data.user.delimited import add_sheet
+from adapterbook.data.user.faults import within
 from adapterbook.data.user.names import split_of
-from adapterbook.data.user.options import within
 from adapterbook.data.user.records import add_record
 from adapterbook.data.user.table import Table
 from adapterbook.data.user.values import text_of

@@ -18,8 +18,9 @@ def add_record(record: Any, place: str, table: Table, split: str | None) -> None
     cells = dict(_flat(record, ""))
     chats = {name: _turns(cell, place) for name, cell in cells.items() if _is_chat(cell)}
     for name, turns in chats.items():
-        # Where no other key holds a target, the last answer is learnt from all that precedes it.
-        if (len(chats) == 1 or name == "messages") and not any(map(_is_target, cells)):
+        # Where no key holds a target, the last answer is learnt from all that precedes it.
+        has_target = table.options.label_column in cells or any(map(_is_target, cells))
+        if not has_target and (len(chats) == 1 or name == "messages"):
             del cells[name]
             name = "prompt"
             cells["completion"] = turns.pop()[1] if turns[-1][0] in _ASSISTANT else None

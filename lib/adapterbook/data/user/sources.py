@@ -11,9 +11,10 @@ from adapterbook.data.user.arrow import read_hub, read_parquet
 from adapterbook.data.user.class_folders import read_class_folders
 from adapterbook.data.user.decoding import read_lines
 from adapterbook.data.user.delimited import read_delimited
+from adapterbook.data.user.faults import within
 from adapterbook.data.user.json_files import read_json
 from adapterbook.data.user.names import SPLIT_NAMES, SPLITS, plain, split_of
-from adapterbook.data.user.options import Options, within
+from adapterbook.data.user.options import Options
 from adapterbook.data.user.table import Table
 from adapterbook.data.user.values import text_of
 from adapterbook.errors import InputError
@@ -97,7 +98,7 @@ def _read_folder(folder: Path, table: Table) -> None:
             _read_file(file, table, given[file])
         for file in sorted(set(files) - set(given)):
             table.leave_out("file that is not a split", file)
-    elif len(entries) == 1 and entries[0].is_dir() and not entries[0].is_symlink():
+    elif len(entries) == 1 and any(entries[0].glob("*/")) and not entries[0].is_symlink():
         _read_folder(entries[0], table)  # as unpacking an archive leaves it
     else:
         read_class_folders(folder, table)

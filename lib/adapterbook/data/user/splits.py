@@ -7,8 +7,8 @@ from difflib import get_close_matches
 from hashlib import blake2b
 
 from adapterbook.data.user.examples import Examples
+from adapterbook.data.user.faults import within
 from adapterbook.data.user.names import SPLITS
-from adapterbook.data.user.options import Options, within
 from adapterbook.data.user.values import in_order
 from adapterbook.errors import InputError
 
@@ -24,19 +24,26 @@ class Part:
     rows: dict[str, list[int]]
 
 
-def cut(examples: Examples, options: Options) -> list[Part]:
+def cut(examples: Examples) -> list[Part]:
     """Cut examples into tasks and splits. The order of the rows does not affect the splits."""
-    _check_targets(examples)
+    table, options = examples.table, examples.table.options
+    targets = examples.fields["answer" if examples.kind == "generation" else "label"]
+    distinct = {targets[row] for row in examples.keys}
+    if examples.has_classes:
+        within("classes", len(distinct), table.source)
+    if len(distinct) == 1:
+        raise InputError(
+            f"{table.places[min(examples.keys)]} and every other row have the single "
+            f"{'class' if examples.has_classes else 'value'} {distinct.pop()!r}, which leaves "
+            "nothing to learn. Add examples of another, or give --label-column."
+        )
     if options.tasks and options.tasks > 1:
         order = _deal_classes(examples, options.tasks, options.seed)
     else:
         order = list(dict.fromkeys(examples.tasks[row] for row in examples.keys))
-        within("tasks", len(order), f"The task column of {examples.table.source}")
+        within("tasks", len(order), f"The task column of {table.source}")
         if options.task_column and len(order) == 1:
-            raise InputError(
-                f"{examples.table.source} has the one task {order[0]!r} in every row. "
-                "Leave out --task-column, or name another column."
-            )
+            raise InputError(f"Every row has the one task {order[0]!r}. Leave out --task-column.")
         if all(name.isdecimal() for name in order):
             order = in_order(order)
     split_of = _assign(examples, options.seed)
@@ -46,19 +53,6 @@ def cut(examples: Examples, options: Options) -> list[Part]:
     if examples.has_classes:
         _number_classes(examples, list(parts.values()))
     return list(parts.values())
-
-
-def _check_targets(examples: Examples) -> None:
-    targets = examples.fields["answer" if examples.kind == "generation" else "label"]
-    distinct = {targets[row] for row in examples.keys}
-    if examples.has_classes:
-        within("classes", len(distinct), examples.table.source)
-    if len(distinct) == 1:
-        raise InputError(
-            f"{examples.table.places[next(iter(examples.keys))]} and every other row have the "
-            f"single {'class' if examples.has_classes else 'value'} {distinct.pop()!r}, which "
-            "leaves nothing to learn. Add examples of another, or give --label-column."
-        )
 
 
 def _deal_classes(examples: Examples, count: int, seed: int) -> list[str]:
@@ -121,15 +115,14 @@ def _assign(examples: Examples, seed: int) -> dict[bytes, str]:
     for row in examples.keys:
         label = examples.fields["label"][row] if examples.has_classes else ""
         strata[examples.tasks[row], label].append(row)
-    salt = str(seed).encode()
     # The smallest go first, as they have the fewest inputs to spare.
-    for (task, _), rows in sorted(strata.items(), key=lambda item: (len(item[1]), item[0])):
+    for (task, label), rows in sorted(strata.items(), key=lambda item: (len(item[1]), item[0])):
         sizes = Counter(examples.keys[row] for row in rows)
         have: Counter[str | None] = Counter()
         for key, size in sizes.items():
             have[split_of.get(key)] += size
         free = [key for key in sizes if key not in split_of]
-        free.sort(key=lambda key: blake2b(salt + key, digest_size=8).digest())
+        free.sort(key=lambda key: blake2b(str(seed).encode() + key, digest_size=8).digest())
         wanted = [split for split in ("test", "validation") if (task, split) not in given]
         pool = len(rows) - sum(have[split] for split in SPLITS[1:] if split not in wanted)
         target = max(1, round(HELD_OUT * pool))
@@ -145,24 +138,17 @@ def _assign(examples: Examples, seed: int) -> dict[bytes, str]:
                 have[split] += sizes[key]
         split_of |= dict.fromkeys(free, "train")
         have["train"] += len(free)
-        if missing := [split for split in ("train", *wanted) if not have[split]]:
-            raise _too_small(examples, rows, len(sizes), missing[0], 1 + len(wanted))
+        if not all(have[split] for split in ("train", *wanted)):
+            raise _too_small(examples, task, label, rows[0], len(sizes))
     return split_of
 
 
-def _too_small(
-    examples: Examples, rows: list[int], size: int, split: str, least: int
-) -> InputError:
-    what, hint = "the data", ""
-    if examples.has_classes:
-        label = examples.fields["label"][rows[0]]
-        what = f"the class {label!r}"
-        close = get_close_matches(label, set(examples.fields["label"]) - {label}, n=1, cutoff=0.75)
-        hint = f" Is it a slip for {close[0]!r}?" if close else ""
-    if len(set(examples.tasks)) > 1:
-        what += f" of {examples.tasks[rows[0]]!r}"
+def _too_small(examples: Examples, task: str, label: str, row: int, size: int) -> InputError:
+    what = f"the class {label!r}" if label else "the data"
+    others = set(examples.fields["label"]) - {label} if label else ()
+    hint = "".join(f" Is it a slip for {x!r}?" for x in get_close_matches(label, others, 1, 0.75))
     return InputError(
-        f"{examples.table.places[rows[0]]}: {what} is too small to split. It has {size} different "
-        f"input(s), which leaves none for the {split} split.{hint} Give it at least {least} that "
-        "appear nowhere else, or remove it."
+        f"{examples.table.places[row]}: {what}{f' of {task!r}' if task != 'data' else ''} is too "
+        f"small to split. It has {size} different input(s).{hint} Give it one for each of train, "
+        "validation and test that appears nowhere else, or remove it."
     )

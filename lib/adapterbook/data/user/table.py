@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterbook.data.user.options import Options, within
+from adapterbook.data.user.faults import within
+from adapterbook.data.user.options import Options
 from adapterbook.errors import InputError
 
 
