@@ -19,7 +19,7 @@ _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 
 def read_delimited(lines: list[str], path: Path, table: Table, split: str | None) -> None:
     """Add a delimited file's rows to the table."""
-    csv.field_size_limit(max(csv.field_size_limit(), LIMITS["characters in a cell"]))
+    csv.field_size_limit(max(csv.field_size_limit(), LIMITS["bytes"]))
     if hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
         separator, lines = hint[1], ["\n", *lines[1:]]
     else:
@@ -84,10 +84,7 @@ def _rows(lines: list[str], separator: str, path: Path) -> Iterator[list[str]]:
 def _evenness(lines: list[str], separator: str) -> float:
     """The share of the first rows to which this separator gives one same width above 1."""
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    try:
-        widths = [len(row) for row in islice(reader, _SAMPLE) if "".join(row).strip()]
-    except csv.Error:
-        widths = [line.count(separator) + 1 for line in lines[:_SAMPLE]]
+    widths = [len(row) for row in islice(reader, _SAMPLE) if "".join(row).strip()]
     counts = Counter(width for width in widths if width > 1)
     return max(counts.values(), default=0) / max(len(widths), 1)
 

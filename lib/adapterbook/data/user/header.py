@@ -60,10 +60,8 @@ def _votes(rows: list[list[str]], table: Table) -> tuple[dict[int, list[int]], s
         for column, cell in ((i, fold(cell)) for i, cell in enumerate(rows[index]) if fold(cell)):
             own, usual = shape(cell, column), shapes[column]
             is_odd = usual[own] < usual.total() / 5
-            if own == "value" and not is_odd:
-                votes[index].append(-2)
-            else:
-                votes[index].append(2 * (names.plain(cell) in known) + is_odd or -(len(cell) > 40))
+            vote = 2 * (names.plain(cell) in known) + (is_odd and own != "value")
+            votes[index].append(-2 if own == "value" and not is_odd else vote or -(len(cell) > 40))
             if is_odd and usual["value"] > usual.total() / 2:  # among classes or numbers
                 misfits.add(index)
         if rows[index] == list(map(str, range(len(rows[index])))):  # as pandas numbers columns

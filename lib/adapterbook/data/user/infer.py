@@ -2,7 +2,6 @@
 
 import random
 import re
-from itertools import permutations
 from pathlib import Path
 from typing import cast
 
@@ -85,7 +84,7 @@ def infer(table: Table) -> tuple[Kind, dict[str, str]]:
     free = [column for column in free if column is not label]
     if text is None:
         found = _inputs(free, table.options.task)
-        if len(found) == 2 and names.are_pair(found[0].name, found[1].name):
+        if len(found) == 2 and found[1].plain in names.partners(found[0].plain):
             pair = pair or found[1]
             del found[1]
         what = "the images" if table.options.task == "image_classification" else "the input"
@@ -144,7 +143,8 @@ def _inputs(free: list[Column], task: str | None) -> list[Column]:
     # An instruction that each task's rows share is not the input.
     varied = [c for c in varied if c.plain != "instruction" or not c.is_shared] or varied
     texts = [c for c in texts if c.plain != "instruction" or c in varied]
-    paired = [c for p in permutations(texts, 2) if names.are_pair(p[0].name, p[1].name) for c in p]
+    seconds = {a: partners for a in texts if (partners := names.partners(a.plain))}
+    paired = [c for a in seconds for b in texts if b.plain in seconds[a] for c in (a, b)]
     named = [c for c in varied if c.is_called(names.TEXTS) or c.plain in names.ANSWERS]
     return list(dict.fromkeys(paired)) or named or [c for c in varied if c.words >= 3] or varied
 

@@ -59,8 +59,8 @@ def split_of(name: str) -> str | None:
     return next(filter(None, found), None)
 
 
-def are_pair(first: str, second: str) -> bool:
-    """Whether two names, in this order, are those of a pair of texts."""
-    a, b = words(first), words(second)
-    numbered = a[:-1] == b[:-1] and a[-1:] + b[-1:] in (["1", "2"], ["a", "b"])
-    return (numbered and a[:-1] != ["column"]) or (plain(first), plain(second)) in PAIRS
+def partners(name: str) -> set[str]:
+    """The plain names that make a pair of texts when they follow this one."""
+    stem, joint, last = name.rpartition("_")
+    numbered = {stem + joint + b for a, b in ("12", "ab") if a == last and stem != "column"}
+    return numbered | {second for first, second in PAIRS if first == name}

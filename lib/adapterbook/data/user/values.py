@@ -108,7 +108,7 @@ def _is_currency(unit: str) -> bool:
 
 def _amount(text: str) -> tuple[str, dict[str, float]]:
     """Give what stands around a number, and its value under each decimal mark that fits."""
-    if not (match := _AMOUNT.fullmatch(fold(text).translate(_SIGNS))):
+    if len(text) > 100 or not (match := _AMOUNT.fullmatch(fold(text).translate(_SIGNS))):
         return "", {}
     before, digits, after = map(str.strip, match.groups())
     sign = "-" if "-" in before or after == "-" or ("(" in before and ")" in after) else ""
