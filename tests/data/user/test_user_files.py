@@ -103,6 +103,10 @@ def test_valid_utf8_is_read_as_such_wherever_its_odd_letters_stand(write, text):
         assert text in [row["text"] for split in splits for row in split]
 
 
+def test_plain_ascii_needs_no_note(write):
+    assert inspect(write(CLEAN.replace("é", "e\x1b[0m")))["notes"] == []
+
+
 def test_a_given_encoding_is_used(write):
     path = write(CLEAN.encode("cp850"))
     assert inspect(path, Options(encoding="cp850"))["head"] == RECORDS[:5]
@@ -136,6 +140,26 @@ def test_labels_stay_labels(write, reviews, written, expected):
     assert inspect(write(reviews(24, written)))["labels"] == expected
 
 
+def test_codes_stay_apart_and_a_merger_is_noted(write, reviews):
+    codes = ["250", "250.0", "250.00", "401.9"]
+    rows = [{"text": r["text"], "category": r["label"]} for r in reviews(24, codes)]
+    assert inspect(write(rows))["labels"] == dict.fromkeys(codes, 6)
+    assert inspect(write(reviews(24, ["1", "1.0", "2"])))["notes"] == ["'1.0' counted as '1'."]
+
+
+@pytest.mark.parametrize("indent", ["    ", "\t"])
+def test_code_keeps_its_indentation(write, indent):
+    rows = [{"prompt": f"def f{i}():", "completion": f"{indent}return {i}"} for i in range(20)]
+    assert inspect(write(rows))["head"][0]["answer"] == f"{indent}return 0"
+
+
+def test_a_quoted_tsv_cell_may_look_like_a_row(write, reviews):
+    rows = [{"label": row["label"], "text": row["text"]} for row in reviews()]
+    rows[0]["text"] = "first\nsecond\tthird"
+    summary = inspect(write(rows, "data.tsv", delimiter="\t"))
+    assert (summary["rows"], summary["head"][0]) == (20, rows[0])
+
+
 def scores(reviews, values):
     return [{"text": r["text"], "score": r["label"]} for r in reviews(20, values)]
 
@@ -151,6 +175,9 @@ def scores(reviews, values):
         (["1.234", "5.678"], ";", ",", [1234, 5678]),
         (["1,234", "5,678"], ",", ",", [1.234, 5.678]),
         (["1.5e-3", "$2.50"], ",", None, [0.0015, 2.5]),
+        (["-$1.50", "$-2.25"], ",", None, [-1.5, -2.25]),
+        (["(1.50)", "2.25-"], ",", None, [-1.5, -2.25]),
+        (["₹1,23,456.50", "₹7.25"], ",", None, [123456.5, 7.25]),
     ],
 )
 def test_numbers(write, reviews, values, separator, decimal, expected):
@@ -165,6 +192,7 @@ def test_numbers(write, reviews, values, separator, decimal, expected):
     [
         (["1.234", "5.678"], ";", "row 2 has '1.234'.*--decimal"),
         (["1,234", "5,678"], ",", "row 2 has '1,234'.*--decimal"),
+        (["$1.5", "€2.5"], ",", "row 3 has '€2.5'.*one unit"),
         (["1.5", "2,5"], ";", "row 2 has '1.5', but .*row 3 has '2,5'"),
         (["1.5"] * 9 + ["about 2"], ",", "row 11 has 'about 2'"),
     ],
@@ -172,6 +200,15 @@ def test_numbers(write, reviews, values, separator, decimal, expected):
 def test_doubtful_numbers_are_asked_about(write, reviews, values, separator, message):
     with pytest.raises(InputError, match=message):
         inspect(write(scores(reviews, values), delimiter=separator))
+
+
+@pytest.mark.parametrize("form", ["USD {}.50", "{},50 zł", "R$ {},50", "{}.5 kg"])
+def test_amounts_with_a_unit_are_never_text_to_generate(write, reviews, form):
+    rows = [{"text": row["text"], "price": form.format(i)} for i, row in enumerate(reviews(30))]
+    assert [row["label"] for row in inspect(write(rows))["head"][:2]] == [0.5, 1.5]
+    for name in ("target", "output"):
+        with pytest.raises(InputError, match="--task regression"):
+            inspect(write([{"text": row["text"], name: row["price"]} for row in rows]))
 
 
 def test_rows_left_out_are_counted(write, reviews):

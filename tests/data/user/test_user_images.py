@@ -10,7 +10,7 @@ import pytest
 from PIL import Image
 
 from adapterbook.data import prepared
-from adapterbook.data.user import LIMITS, inspect, load, open_image
+from adapterbook.data.user import LIMITS, Options, inspect, load, open_image
 from adapterbook.errors import InputError
 
 
@@ -168,3 +168,58 @@ def test_parquet_images_and_class_names(tmp_path):
     rows.to_parquet(tmp_path / "pets.parquet")
     summary = inspect(tmp_path / "pets.parquet")
     assert (summary["task"], summary["labels"]) == ("image_classification", {"cat": 3, "dog": 6})
+
+
+@pytest.fixture
+def tree(write, tmp_path):
+    def tree(folders):
+        for number, name in enumerate(folders.split()):
+            for i in range(4):
+                write(saved(noise(4 * number + i)), f"tree/{name}/{i}.png")
+        return tmp_path / "tree"
+
+    return tree
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "seg_train/cat seg_train/dog seg_test/cat seg_test/dog seg_pred",
+        "TrainingSet/x/cat TrainingSet/x/dog TestSet/y/cat TestSet/y/dog",
+        "cat/train dog/train cat/test dog/test",
+        "a/b/train/cat a/b/train/dog a/b/holdout/cat a/b/holdout/dog",
+    ],
+)
+def test_folders_named_for_splits_give_the_splits(tree, folders):
+    summary = inspect(tree(folders))
+    assert summary["labels"] == {"cat": 8, "dog": 8}
+    assert summary["splits"] == {"train": 6, "validation": 2, "test": 8}
+
+
+@pytest.mark.parametrize(
+    ("folders", "message"),
+    [
+        ("train test", "named for splits are no classes"),
+        ("val/cat val/dog test/cat test/dog", "no train split"),
+        ("cat", "single class 'cat'"),
+    ],
+)
+def test_folders_that_cannot_be_learnt_from(tree, folders, message):
+    with pytest.raises(InputError, match=message):
+        inspect(tree(folders))
+
+
+def test_either_level_of_folders_may_be_the_classes(tree):
+    path = tree("day/cat day/dog night/cat")
+    with pytest.raises(InputError, match=r"'folder'.*'subfolder'.*--label-column"):
+        inspect(path)
+    assert inspect(path, Options(label_column="subfolder"))["labels"] == {"cat": 8, "dog": 4}
+
+
+def test_a_hidden_class_is_reported_and_a_link_upward_is_not_followed(tree):
+    path = tree(".NET go java")
+    (path / "go" / "up").symlink_to("..")
+    summary = inspect(path)
+    assert summary["labels"] == {"go": 4, "java": 4}
+    hidden = summary["left_out"]["folder that is hidden or has no images"]
+    assert hidden["first"] == [str(path / ".NET")]
