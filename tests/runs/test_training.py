@@ -43,7 +43,7 @@ def test_every_method_learns_quietly_and_leaves_what_it_reports(method, tmp_path
 def test_an_image_is_predicted_alike_at_any_depth_or_turn(tmp_path):
     spec = make("dinov2", steps=12, batch_size=16)
     train(spec, tmp_path)
-    plain = [row["image"].convert("L") for row in load(spec.data.name)[0].test.select(range(20))]
+    plain = [row["image"].convert("L") for row in load(spec.data.name)[0].train.select(range(20))]
     deep = [Image.fromarray(np.asarray(image, dtype="uint16") * 16) for image in plain]
     exif, turned = Image.Exif(), []
     exif[0x0112] = 3

@@ -28,7 +28,7 @@ def upright_rgb(image: Image.Image) -> Image.Image:
         return image.convert("RGB")
     image = image.convert("RGBA")
     flat = _over(image, "white")
-    is_white_ink = np.min(flat) >= 240 and np.ptp(image.getchannel("A")) > 0
+    is_white_ink = np.asarray(flat).min() >= 240 and np.ptp(np.asarray(image)[..., 3]) > 0
     return _over(image, "black") if is_white_ink else flat
 
 

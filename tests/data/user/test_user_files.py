@@ -228,6 +228,7 @@ FAULTY = {
     "blank.jsonl": ("\ufeff\n \n", " is empty"),
     "header.csv": ("text,label\n", " has no rows"),
     "one-column.csv": ("text\nfine\ndull\n", " has one column"),
+    "one-column.tsv": ("text\n" + "".join(f"{c}, take {t[-2:]}\n" for t, c in ROWS), " has one"),
     "one-class.csv": (CLEAN.replace("neg", "pos"), ", row 2 .* single class 'pos'"),
     "slip.csv": (CLEAN + "a dull one,negg\n", ", row 22: the class 'negg' is too small.*'neg'"),
     "long-row.csv": (CLEAN + "dull, slow,neg\n", ", row 22 has 3 field"),

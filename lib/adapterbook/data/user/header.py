@@ -18,17 +18,18 @@ def find_header(rows: list[list[str]], origin: str, table: Table) -> tuple[int, 
             raise InputError(f"{origin} {given} is empty. Give another --header-row.")
         return given, rows[given - 1] if given else []
     votes, misfits = _votes(rows, table)
-    if not votes:
-        raise InputError(
-            f"{table.source} has one column at most. It needs a column of inputs and one of "
-            "labels or answers, separated by commas, semicolons or tabs."
-        )
     # Nothing below a row of plain data is the header, unless that row is a detail of an export:
     # an empty row then sets apart a header of familiar names.
     body = next((i for i in votes if max(votes[i]) <= 0), len(rows))
     familiar = [i for i in votes if min(votes[i]) >= 2 and rows.index(rows[i]) == i]
     apart = [i for i in familiar if i - 1 not in votes and i + 1 in votes]
     heads = [i for i in votes if (i < body and sum(votes[i]) > 0) or (i in apart and i in misfits)]
+    # Under a lone name such as "text", the commas belong to the sentences.
+    if not votes or (not heads and len(rows[0]) == 1 and names.plain(rows[0][0]) in names.KNOWN):
+        raise InputError(
+            f"{table.source} has one column at most. It needs a column of inputs and one of "
+            "labels or answers, separated by commas, semicolons or tabs."
+        )
     best = max(heads, key=lambda i: (sum(votes[i]), i if i in misfits else -i), default=min(votes))
     if not heads and not familiar and sum(votes[best]) < 0:
         return best, []
