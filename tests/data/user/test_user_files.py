@@ -79,6 +79,9 @@ def test_parquet_equals_the_clean_file(write, tmp_path):
     [
         ("cp1252", "it\u2019s “fine” \u2013 5 € for a crème brûlée…"),
         ("cp1252", "Größe und Qualität überzeugen"),
+        ("cp1252", "un très bon film, à voir"),
+        ("cp1250", "Tento film byl příliš dlouhý a děj neměl spád"),
+        ("cp1254", "Bu filmi çok beğendim, herkese teşekkürler"),
         ("cp1250", "Zażółć gęślą jaźń, był to świetny film"),
         ("cp1251", "Это был очень хороший фильм, всем советую"),
         ("cp932", "この映画はとても面白かったです"),
@@ -90,6 +93,18 @@ def test_windows_encodings(write, encoding, text):
     summary = inspect(write(CLEAN.replace("the café film", text).encode(encoding)))
     assert summary["head"][0]["text"] == f"{text}, take 0"
     assert "--encoding" in summary["notes"][0]
+
+
+@pytest.mark.parametrize("text", ["é", "<meta charset=cp1251> é", "a +AGEAYgBj- b", "~{<:Ky2;S{~}"])
+def test_valid_utf8_is_read_as_such_wherever_its_odd_letters_stand(write, text):
+    plain = "".join(f"{'long words ' * 2000}{i},{label}\n" for i, (_, label) in enumerate(ROWS))
+    for rows in (f"{text},neg\n{plain}", f"{plain}{text},neg\n"):
+        _, _, splits = content(write(f"text,label\n{rows}"))
+        assert text in [row["text"] for split in splits for row in split]
+
+
+def test_plain_ascii_needs_no_note(write):
+    assert inspect(write(CLEAN.replace("é", "e\x1b[0m")))["notes"] == []
 
 
 def test_a_given_encoding_is_used(write):
@@ -125,6 +140,26 @@ def test_labels_stay_labels(write, reviews, written, expected):
     assert inspect(write(reviews(24, written)))["labels"] == expected
 
 
+def test_codes_stay_apart_and_a_merger_is_noted(write, reviews):
+    codes = ["250", "250.0", "250.00", "401.9"]
+    rows = [{"text": r["text"], "category": r["label"]} for r in reviews(24, codes)]
+    assert inspect(write(rows))["labels"] == dict.fromkeys(codes, 6)
+    assert inspect(write(reviews(24, ["1", "1.0", "2"])))["notes"] == ["'1.0' counted as '1'."]
+
+
+@pytest.mark.parametrize("indent", ["    ", "\t"])
+def test_code_keeps_its_indentation(write, indent):
+    rows = [{"prompt": f"def f{i}():", "completion": f"{indent}return {i}"} for i in range(20)]
+    assert inspect(write(rows))["head"][0]["answer"] == f"{indent}return 0"
+
+
+def test_a_quoted_tsv_cell_may_look_like_a_row(write, reviews):
+    rows = [{"label": row["label"], "text": row["text"]} for row in reviews()]
+    rows[0]["text"] = "first\nsecond\tthird"
+    summary = inspect(write(rows, "data.tsv", delimiter="\t"))
+    assert (summary["rows"], summary["head"][0]) == (20, rows[0])
+
+
 def scores(reviews, values):
     return [{"text": r["text"], "score": r["label"]} for r in reviews(20, values)]
 
@@ -140,6 +175,9 @@ def scores(reviews, values):
         (["1.234", "5.678"], ";", ",", [1234, 5678]),
         (["1,234", "5,678"], ",", ",", [1.234, 5.678]),
         (["1.5e-3", "$2.50"], ",", None, [0.0015, 2.5]),
+        (["-$1.50", "$-2.25"], ",", None, [-1.5, -2.25]),
+        (["(1.50)", "2.25-"], ",", None, [-1.5, -2.25]),
+        (["₹1,23,456.50", "₹7.25"], ",", None, [123456.5, 7.25]),
     ],
 )
 def test_numbers(write, reviews, values, separator, decimal, expected):
@@ -154,13 +192,23 @@ def test_numbers(write, reviews, values, separator, decimal, expected):
     [
         (["1.234", "5.678"], ";", "row 2 has '1.234'.*--decimal"),
         (["1,234", "5,678"], ",", "row 2 has '1,234'.*--decimal"),
+        (["$1.5", "€2.5"], ",", "row 3 has '€2.5'.*one unit"),
         (["1.5", "2,5"], ";", "row 2 has '1.5', but .*row 3 has '2,5'"),
-        (["1.5"] * 9 + ["about 2"], ",", "row 11: 'about 2'"),
+        (["1.5"] * 9 + ["about 2"], ",", "row 11 has 'about 2'"),
     ],
 )
 def test_doubtful_numbers_are_asked_about(write, reviews, values, separator, message):
     with pytest.raises(InputError, match=message):
         inspect(write(scores(reviews, values), delimiter=separator))
+
+
+@pytest.mark.parametrize("form", ["USD {}.50", "{},50 zł", "R$ {},50", "{}.5 kg"])
+def test_amounts_with_a_unit_are_never_text_to_generate(write, reviews, form):
+    rows = [{"text": row["text"], "price": form.format(i)} for i, row in enumerate(reviews(30))]
+    assert [row["label"] for row in inspect(write(rows))["head"][:2]] == [0.5, 1.5]
+    for name in ("target", "output"):
+        with pytest.raises(InputError, match="--task regression"):
+            inspect(write([{"text": row["text"], name: row["price"]} for row in rows]))
 
 
 def test_rows_left_out_are_counted(write, reviews):
@@ -180,12 +228,13 @@ FAULTY = {
     "blank.jsonl": ("\ufeff\n \n", " is empty"),
     "header.csv": ("text,label\n", " has no rows"),
     "one-column.csv": ("text\nfine\ndull\n", " has one column"),
+    "one-column.tsv": ("text\n" + "".join(f"{c}, take {t[-2:]}\n" for t, c in ROWS), " has one"),
     "one-class.csv": (CLEAN.replace("neg", "pos"), ", row 2 .* single class 'pos'"),
     "slip.csv": (CLEAN + "a dull one,negg\n", ", row 22: the class 'negg' is too small.*'neg'"),
     "long-row.csv": (CLEAN + "dull, slow,neg\n", ", row 22 has 3 field"),
     "short-row.csv": (CLEAN + "dull\n", ", row 22 has 1 field"),
     "open-quote.csv": (CLEAN + '"dull,neg\nslow,neg\n', ", row 22 .*quote"),
-    "damaged.csv": (CLEAN.encode() + b"dull \xff,neg\n", ", line 22 is not valid utf-8"),
+    "cut-letter.csv": (CLEAN.encode() + "café".encode()[:-1], ", line 22 is not valid utf-8"),
     "cut.jsonl": (LINES + '{"text": "du', ", line 21 is not valid JSON"),
     "scalar.jsonl": (LINES + "3\n", ", line 21 is not an object"),
     "multi.jsonl": (LINES.replace('"pos"', '["pos", "neg"]', 1), ", line 2 has several values"),

@@ -1,4 +1,4 @@
-"""What the name of a column says about it."""
+"""What the name of a column, a file or a folder says about it."""
 
 import re
 
@@ -10,8 +10,12 @@ def _names(text: str) -> frozenset[str]:
 ANSWERS = _names("answer answers answers_text output completion response")
 #: Names that settle which column is the target.
 TARGETS = ANSWERS | _names("label labels class target y gold_label")
-CLASSES = _names("label labels class category sentiment intent topic emotion tag genre polarity")
-NUMBERS = _names("score rating stars price similarity value amount grade")
+#: Names under which a list holds answers that are each right.
+ALTERNATIVES = _names("answer answers answer_text answers_text")
+CLASSES = _names(
+    "label labels class category sentiment intent topic emotion tag tags genre polarity"
+)
+NUMBERS = _names("score rating stars price similarity value amount grade cost salary")
 WRITINGS = ANSWERS | _names("summary translation reply solution highlights")
 TEXTS = _names(
     "text sentence input inputs prompt question query review content message comment body tweet "
@@ -31,6 +35,12 @@ PAIRS = (
 )
 IDS = _names("id ids idx index uuid guid key url link date time timestamp at filename path")
 KNOWN = TARGETS | CLASSES | NUMBERS | WRITINGS | TEXTS | {"id"} | {n for p in PAIRS for n in p}
+SPLITS = ("train", "validation", "test")
+SPLIT_NAMES = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev", "eval", "evaluation"], "validation"),
+    **dict.fromkeys(["test", "testing", "holdout", "heldout"], "test"),
+}
 
 
 def words(name: str) -> list[str]:
@@ -43,8 +53,14 @@ def plain(name: str) -> str:
     return "_".join(words(re.sub(r" \(\d+\)$", "", name)))
 
 
-def are_pair(first: str, second: str) -> bool:
-    """Whether two names, in this order, are those of a pair of texts."""
-    a, b = words(first), words(second)
-    numbered = a[:-1] == b[:-1] and a[-1:] + b[-1:] in (["1", "2"], ["a", "b"])
-    return (numbered and a[:-1] != ["column"]) or (plain(first), plain(second)) in PAIRS
+def split_of(name: str) -> str | None:
+    """The split in a name such as ``Train``, ``seg_test`` or ``valset``."""
+    found = (SPLIT_NAMES.get(re.sub("(data)?(set)?$", "", word)) for word in words(name))
+    return next(filter(None, found), None)
+
+
+def partners(name: str) -> set[str]:
+    """The plain names that make a pair of texts when they follow this one."""
+    stem, joint, last = name.rpartition("_")
+    numbered = {stem + joint + b for a, b in ("12", "ab") if a == last and stem != "column"}
+    return numbered | {second for first, second in PAIRS if first == name}
