@@ -29,7 +29,7 @@ def three_tasks(method, kind, base=None, **options):
 
 @pytest.mark.parametrize("kind", ["dinov2", "roberta"])
 def test_old_rows_never_move(method, kind):
-    model = three_tasks(method, kind)
+    model = three_tasks(method, kind, head="random")
     head = method_of(model).head
     before = tiny.snapshot(model.classifier.modules_to_save.default)
     weight, bias = head.output.weight.detach(), head.output.bias.detach()
@@ -86,8 +86,56 @@ def test_the_loss_in_each_mode(method):
     loss, scores = model(**inputs, return_dict=False)
     assert_close(loss, F.cross_entropy(scores[:, 5:], inputs["labels"] - 5))
     assert_close(model(**inputs, num_items_in_batch=8).loss, loss / 2)
-    with pytest.warns(UserWarning, match="leave the first 5 logits out"):
-        model(input_ids=inputs["input_ids"])
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.2])
+def test_a_loss_of_ones_own_has_the_gradient_of_one_over_the_new_classes(method, smoothing):
+    model, inputs = three_tasks(method, "roberta").train(), tiny.batch("roberta", classes=(5, 7))
+    labels, weights = inputs["labels"], list(tiny.trainable(model).values())
+    wanted = F.cross_entropy(model(**inputs).logits[:, 5:], labels - 5, label_smoothing=smoothing)
+    del inputs["labels"]
+    own = F.cross_entropy(model(**inputs).logits, labels, label_smoothing=smoothing)
+    assert_close(torch.autograd.grad(own, weights), torch.autograd.grad(wanted, weights))
+
+
+def named(method, *names):
+    model = tiny.adapted(method, "vit")
+    model.config.id2label = dict(enumerate("abc"))
+    ab.next_task(model, labels=names)
+    return model
+
+
+def test_names_are_saved_and_follow_the_active_adapter(method, tmp_path):
+    named(method, "d").save_pretrained(tmp_path / "four")
+    model = named(method, "très", "=e")
+    model.config.id2label[4] = "edited"
+    model.save_pretrained(tmp_path / "five")
+    model = PeftModel.from_pretrained(tiny.base("vit"), tmp_path / "five", "five")
+    model.load_adapter(tmp_path / "four", "four")
+    for name, classes in (("five", [*"abc", "très", "edited"]), ("four", list("abcd"))) * 2:
+        model.set_adapter(name)
+        assert model.config.id2label == dict(enumerate(classes))
+        assert model.config.label2id == {label: i for i, label in enumerate(classes)}
+        with model.disable_adapter():
+            assert model.config.id2label == tiny.base("vit").config.id2label
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"labels": "refund"}, "must be a list"),
+        ({"labels": {"x", "y"}}, "must be a list"),
+        ({"labels": [4, 5]}, "must be a list"),
+        ({"labels": ["x", "x"]}, "Two classes would be named 'x'"),
+        ({"labels": ["a", "x"]}, "Two classes would be named 'a'"),
+        ({"labels": ["x"], "new_classes": 2}, "1 names for 2"),
+    ],
+)
+def test_wrong_names_are_refused_and_change_nothing(method, arguments, message):
+    before = tiny.snapshot(model := named(method, "d"))
+    with pytest.raises(InputError, match=message):
+        ab.next_task(model, **arguments)
+    assert_same(model.state_dict(), before)
 
 
 def test_a_merged_model_knows_its_classes(method, tmp_path):

@@ -108,6 +108,7 @@ def test_the_statistics_do_not_depend_on_batching(sizes, stepping):
         model(part).sum().backward()
         if stepping:
             optimizer.step()
+    optimizer.step()
     (block,), features = update.blocks(), base(x).mean(1)
     assert block.seen == 12
     assert_close((block.mean, block.variance), (features.mean(0), features.var(0, correction=0)))
@@ -127,9 +128,10 @@ def test_means_keep_moving_on_a_bf16_model():
     model, update, _ = one_layer(
         ab.PFDConfig(), weight=torch.eye(4), bias=False, dtype=torch.bfloat16
     )
+    optimizer = tiny.adamw(model, lr=0)
     for value in torch.linspace(1, 1.5, 400):
-        model(torch.full((50, 1, 4), value, dtype=torch.bfloat16))
-        update.settle()
+        model(torch.full((50, 1, 4), value, dtype=torch.bfloat16)).sum().backward()
+        optimizer.step()
     assert_close(update.means, torch.full((1, 4), 1.25), atol=1e-3, rtol=0)
 
 
@@ -197,8 +199,8 @@ def test_layers_outside_the_subset_and_decoders_borrow_weights():
 @pytest.mark.parametrize("kind", ["t5", "llama"])
 def test_which_means_depend_on_the_blocks(kind):
     def means(features, size):
-        model = get_peft_model(tiny.base(kind), ab.PFDConfig(features=features))
-        tiny.disturb(model, size=size).train()(**tiny.batch(kind))
+        model = get_peft_model(tiny.base(kind), ab.PFDConfig(features=features, noise=0))
+        tiny.train(tiny.disturb(model, size=size), kind, 1)
         return [router.blocks()[0].mean for router in method_of(model).routers]
 
     plain, adapted = means("adapted", 0), means("adapted", 0.2)
@@ -225,15 +227,15 @@ def test_adapters_join_in_any_order_and_leave_again(kind, tmp_path):
 
 def test_a_stock_lora_joins_once_it_has_means():
     source, model = tiny.adapted("pfd", "llama"), trained_apart("llama", 1)
-    alone = logits(model, "llama")
     ab.combine(model, lora_twin(source, "llama", 0))
-    assert_close(logits(model, "llama"), alone)
+    with pytest.raises(InputError, match="Task 1 has no means.*task=1"):
+        logits(model, "llama")
     ab.fit_means(model, [tiny.batch("llama", size=8, task=0)])
     assert_close(*([u.blocks()[-1] for u in tiny.updates(m)] for m in (model, source)))
 
 
 def test_classifiers_join_with_their_classes():
-    first, second = (trained_apart("vit", task, top_k=1) for task in range(2))
+    first, second = (trained_apart("vit", task, top_k=1, head="random") for task in range(2))
     with pytest.raises(InputError, match="head is untrained"):
         ab.combine(get_peft_model(tiny.base("vit"), ab.PFDConfig()), first, head="keep")
     expected = logits(second, "vit", task=1)
@@ -279,8 +281,8 @@ def test_an_example_joins_the_open_variance_too():
     model, update, base = three_blocks(similarity="gaussian", temperature=20)
     x = random(1, 4, 8, seed=9)
     with routing(model) as calls:
-        model.train()(x)
-    update.settle()
+        model.train()(x).sum().backward()
+    tiny.adamw(model, lr=0).step()
     scores = similarity("gaussian", base(x).mean(1)[:, None], update.means, update.variances)
     assert_close(calls[0]["0"], (scores / 20).softmax(1))
 

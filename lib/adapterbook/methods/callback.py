@@ -47,7 +47,7 @@ class Callback(TrainerCallback):
         if (head := _head(model)) is not None:
             sample = head.new_sample()
             sample.fill(_batches(kwargs["train_dataloader"], args.per_device_train_batch_size))
-            head.take(sample)
+            head.take(sample, args.label_smoothing_factor)
         self._attachment = attach(model, optimizer, state.max_steps, coto)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

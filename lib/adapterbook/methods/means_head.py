@@ -6,6 +6,7 @@ with rows that :mod:`~.class_means` sets from a sample of each task.
 """
 
 import json
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
@@ -83,6 +84,7 @@ class MeansLinear(GrowingLinear):
             self.notes = {n: state.pop(prefix + n, torch.empty(0)).cpu().clone() for n in _NOTES}
         super()._load_from_state_dict(state, prefix, *args)
         if mine:
+            self.head.sample = Sample(range(0))  # it may be of another task
             self.head.name_classes(read_names(self.notes["names"]))
 
 
@@ -133,27 +135,32 @@ class MeansHead(GrowingHead):
         """Return an empty sample, which wants the open task's classes if it keeps means."""
         return Sample(range(self.start, self.output.out_features) if self.by_means else range(0))
 
-    def take(self, sample: Sample) -> None:
-        """Set the head from a pass over the open task's data. Untrained rows start from it too."""
+    def take(self, sample: Sample, smoothing: float = 0.0) -> None:
+        """Set the head from a pass over the open task's data, to train with label ``smoothing``."""
         if sample.batches:
             self.sample, self.fitted_to, sample.complete = sample, None, True
-            self.refresh()
+            self.refresh(smoothing)
 
-    def refresh(self) -> None:
-        """Take the means again, if the adapter has changed since they were taken."""
+    def refresh(self, smoothing: float | None = None) -> None:
+        """Take the means again, if the adapter has changed since they were taken.
+
+        Given the loss's label ``smoothing``, rows that have not trained yet start from them too.
+        """
         if not (self.sample.batches and self.active) or self.output.transparent:
             return
         with torch.inference_mode(False), torch.no_grad():
             if (checksum := self._checksum()) != self.fitted_to:
-                Context().run(self._fit)  # outside any call of PFD's that is under way
+                Context().run(self._fit, smoothing)  # outside any call of PFD's
                 self.fitted_to = checksum
 
-    def _fit(self) -> None:
+    def _fit(self, smoothing: float | None) -> None:
         labels = torch.cat([batch["labels"].flatten() for batch in self.sample.batches])
         after = before = self._features()
         if (past := self.moments("past_")) is not None:
-            with self.method.as_closed(self.output.notes["closing"]):
-                before = self._features()
+            if len(self.sample.before) != len(after):
+                with self.method.as_closed(self.output.notes["closing"]):
+                    self.sample.before = self._features()
+            before = self.sample.before
         if not (finite := (before + after).isfinite().all(1)).any():
             return
         labels, before, after = labels[finite], before[finite], after[finite]
@@ -164,8 +171,8 @@ class MeansHead(GrowingHead):
             absent = now.counts == 0
             now.counts[absent], now.means[absent] = last.counts[absent], last.means[absent]
         self.keep(now)
-        if self.sample.complete and self._untrained():
-            self._start_rows(own, after, labels)
+        if smoothing is not None and self._untrained():
+            self._start_rows(own, after, labels, smoothing)
 
     def _features(self) -> Tensor:
         device, parts = self.method.first.shape.device, []
@@ -203,21 +210,24 @@ class MeansHead(GrowingHead):
         notes, closed = self.output.notes, len(self.output.closed_weight)
         return not (self._adapted() or notes["past_counts"][closed:].any())
 
-    def _start_rows(self, own: Moments, features: Tensor, labels: Tensor) -> None:
+    def _start_rows(self, own: Moments, features: Tensor, labels: Tensor, smoothing: float) -> None:
         """Start the loss from rows that are about right, so that it has no cause to move far."""
-        rows = own.rows(shrinkage=1.0)
+        rows, classes, wanted = own.rows(shrinkage=1.0), len(self.sample.classes), _MARGIN
+        if smoothing:  # a smoothed loss is least at this margin
+            gap = math.log(1 + classes * (1 - smoothing) / smoothing)
+            wanted = min(wanted, gap * (classes - 1) / classes)
         if (margin := (features * rows[labels]).sum(1).mean()) > 0:
-            self.output.open_weight.copy_(rows[len(self.output.closed_weight) :] * _MARGIN / margin)
+            self.output.open_weight.copy_(rows[len(self.output.closed_weight) :] * wanted / margin)
             if self.output.open_bias is not None:
                 self.output.open_bias.zero_()
 
     def next_task(self, classes: int, close: Callable[[], Tensor | None]) -> None:
         """Take the open task's means, ``close`` it, and make room for new classes."""
-        if self.output is None and not classes:
-            close()
+        if self.output is None:
+            self.grow(classes) if classes else close()  # without a head, growing is refused
             return
         self.refresh()
-        if classes and self.output is not None:
+        if classes:
             self._check_fitted(self.blind)
         now, owners = self.moments() if self.by_means else None, self.owners()
         if classes:

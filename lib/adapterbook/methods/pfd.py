@@ -70,7 +70,7 @@ class PFDConfig(AdapterConfig):
     layers: list[Index] | None = None
     features: Literal["adapted", "base"] = "adapted"
     detach_old: bool = False
-    noise: NonNegative = 1.0
+    noise: NonNegative = 0.6
     head: Literal["means", "random"] = "means"
 
 
@@ -323,7 +323,7 @@ class PFD(Method):
         self.force: Callable[[Tensor], Tensor] | None = None
         self.log: list[dict[str, Tensor]] | None = None
         self.collecting = self.closed_only = False
-        #: Marks of the pending prompts, and what :mod:`~.pfd_noise` keeps out of the adapter's file.
+        #: Marks of the pending prompts, and what :mod:`~.pfd_noise` keeps out of the file.
         self.marks: list[int] = []
         self.secret: dict[str, Any] = {}
 

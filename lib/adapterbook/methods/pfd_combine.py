@@ -105,8 +105,6 @@ def _blocks_of(pfd: PFD, config: Any, tensors: dict[str, Tensor]) -> dict[str, l
             "Only PFD adapters and plain LoRAs, of one rank and scale, can be joined, and one of "
             f"these has {unusual}. Train it without that, or serve it with set_adapter."
         )
-    if SKETCH in tensors:
-        check_base(tensors[SKETCH], sketch_of(pfd), pfd.title)
     if different := sorted(set(states) ^ set(pfd.updates)):
         raise InputError(f"Only one of the adapters targets {different[0]}. Use the same targets.")
     if is_pfd and config.features != pfd.config.features:
@@ -129,6 +127,8 @@ def _blocks_of(pfd: PFD, config: Any, tensors: dict[str, Tensor]) -> dict[str, l
                 f"The adapters keep different statistics at {name}. Use the same `layers`, and "
                 "the Gaussian similarity in all or none."
             )
+    if SKETCH in tensors:
+        check_base(tensors[SKETCH], sketch_of(pfd), pfd.title)
     return blocks
 
 
@@ -205,7 +205,7 @@ def _head(pfd: PFD, heads: list[str], tensors: dict[str, Tensor]) -> dict[str, T
 
 
 def _append(head: Any, state: dict[str, Tensor], tasks: range, replace: bool) -> None:
-    """Add another head's classes with their names, their means, and the tasks that they came with."""
+    """Add another head's classes, with their names, their means and their tasks."""
     start, classes = 0 if replace else head.output.out_features, len(state["weight"])
     own, owners = head.moments(), head.output.notes["owners"][:start]
     theirs = state.get("owners", torch.empty(0))

@@ -1,9 +1,9 @@
 r"""Noise that keeps a task's prompts from being read out of its means.
 
-An early layer's mean is a sum of the known features of the prompts' tokens, so a sparse solver finds
-those tokens. One of :math:`M` tokens moves the mean by about :math:`r / M`, where :math:`r` is the
-tokens' spread. Each coordinate gets noise of that size, which hides a token and fades as data grows.
-A repeated prompt counts once.
+An early layer's mean is a sum of the known features of the prompts' tokens, so a sparse solver
+finds those tokens. One of :math:`M` tokens moves the mean by about :math:`r / M`, where :math:`r`
+is the tokens' spread. Each coordinate gets noise of that size, which hides a token and fades as the
+data grows. A repeated prompt counts once.
 """
 
 import hashlib

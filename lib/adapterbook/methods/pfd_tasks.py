@@ -58,9 +58,7 @@ def fit_routes(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int
                 wanted = {k: v for k, v in batch.items() if reads_all or k in _PROMPT}
                 read(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in wanted.items()})
         if not any(features.isfinite().all(1).any() for features in pfd.routers[0].pending):
-            raise InputError(
-                "fit_means saw no finite data. Pass some batches, with the adapter enabled."
-            )
+            raise InputError("fit_means saw no data. Pass finite batches, with the adapter on.")
         for router in pfd.routers:
             router.counts[task] = 0
         pfd.secret.clear()

@@ -24,6 +24,8 @@ class Sample:
         self.room = PER_CLASS
         #: Whether it has been through the task's data, and so takes no more.
         self.complete = False
+        #: The examples' features at the end of the task before, once they have been computed.
+        self.before = torch.empty(0)
 
     def offer(self, batch: Mapping[str, Any]) -> None:
         """Keep those rows of a model's inputs whose classes have room."""
