@@ -4,6 +4,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+import transformers as tf
 from peft import HiraConfig, LoraConfig, PeftModel, get_peft_model
 from torch.testing import assert_close
 
@@ -182,9 +183,61 @@ def test_the_gates_of_an_interrupted_run_do_not_outlive_it():
     for seed in range(3):  # as when a notebook's cell is run again
         ab.attach(model, tiny.adamw(model), 100, coto=ab.CoTo(seed=seed))
         assert len(tiny.gradients(model, inputs)) == 4
-    with pytest.warns(UserWarning, match="earlier CoTo run"):
+    before = tiny.snapshot(model)
+    with pytest.raises(InputError, match="unfinished CoTo run"):
         tiny.adamw(model).step()
+    assert_same(model.state_dict(), before)
     assert len(tiny.gradients(model, inputs)) == 16
+
+
+def test_the_gates_of_a_finished_run_go_quietly():
+    tiny.train(model := stock(), "vit", 4, coto=ab.CoTo())
+    tiny.train(model, "vit", 1, tiny.adamw(model))
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def experts():
+    torch.manual_seed(0)
+    size = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 3, "vocab_size": 40}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 4}
+    base = tf.MixtralForCausalLM(tf.MixtralConfig(**size, **heads, initializer_range=0.2))
+    return get_peft_model(base, LoraConfig(r=2, target_modules="all-linear"))
+
+
+def embeddings():
+    torch.manual_seed(0)
+    config = LoraConfig(r=2, target_modules=["embed_tokens", "q_proj", "lm_head"])
+    return get_peft_model(tiny.base("llama"), config)
+
+
+def quantised():
+    from bitsandbytes.nn import Linear4bit
+
+    torch.manual_seed(0)
+    base = tiny.base("llama", layers=3)
+    for block in base.model.layers:
+        plain, block.self_attn.q_proj = block.self_attn.q_proj, Linear4bit(16, 16, bias=False)
+        block.self_attn.q_proj.load_state_dict(plain.state_dict())
+    base.to("cpu").is_loaded_in_4bit = True
+    return get_peft_model(base, LoraConfig(r=2, target_modules=["q_proj"]))
+
+
+@pytest.mark.parametrize("group", ["block", "module"])
+@pytest.mark.parametrize("build", [experts, embeddings, quantised])
+def test_a_closed_gate_is_a_zero_adapter_on_layers_of_any_kind(build, group):
+    model = tiny.disturb(build())
+    ab.attach(model, optimizer := tiny.adamw(model), 8, coto=ab.CoTo(group=group, start=0.3))
+    for step in range(4):
+        slow, off, inputs = build(), base_of(model).coto_gates.off, tiny.batch("llama", step)
+        before, skipped = tiny.snapshot(model), set()
+        for name, parameter in tiny.trainable(slow).items():
+            if name.removeprefix("base_model.model.").split(".lora_")[0] in off:
+                skipped.add(name)
+            parameter.data = before[name] * (name not in skipped)
+        expected = {n: g for n, g in tiny.gradients(slow, inputs).items() if n not in skipped}
+        assert_close(tiny.gradients(model, inputs), expected)
+        optimizer.step()
+        assert skipped == {n for n, p in tiny.trainable(model).items() if p.equal(before[n])}
 
 
 OURS = {"adamss": "C", "sd_lora": "B", "pfd": "B"}  # at zero, this factor silences the open block

@@ -58,6 +58,37 @@ def test_mixed_precision_with_checkpointing(method, half):
         assert not torch.equal(parameter.cpu(), before[name])
 
 
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("AdamW8bit", "AdamW32bit"),
+        ("PagedAdamW8bit", "AdamW32bit"),
+        ("PagedAdamW32bit", "AdamW32bit"),
+        ("PagedLion8bit", "Lion32bit"),
+        ("PagedAdEMAMix8bit", "AdEMAMix32bit"),
+    ],
+)
+def test_lift_takes_the_steps_of_plain_moments_under_paged_ones(name, plain):
+    from bitsandbytes import optim
+
+    moves = []
+    for kind in (plain, name):
+        config = ab.LiftConfig(r=64, refresh_every=4, criterion="random")
+        model, update, base = tiny.one_layer(config, 1024, 1024, False, dtype=torch.float32)
+        model.to(DEVICE)  # 131,072 entries train, and bitsandbytes pages from 100,000 on
+        ab.attach(model, optimizer := getattr(optim, kind)([update.values], lr=1e-3), 14)
+        weights = [update.merged(base)[0]]
+        for _ in range(14):
+            (model(1 + torch.randn(16, 1024).to(DEVICE)) - 500).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            weights.append(update.merged(base)[0])
+        moves.append(torch.stack(weights).diff(dim=0))
+    assert getattr(optimizer.state[update.values]["state1"], "is_paged", False) == ("Paged" in name)
+    assert (moves[1] - moves[0]).norm() < 0.05 * moves[0].norm()
+    assert moves[1].abs().max() < 1.2 * moves[0].abs().max()
+
+
 @pytest.mark.parametrize("method", ["coto", *tiny.CONFIGS])
 def test_a_whole_run_in_bf16_learns(method, tmp_path):
     from adapterbook.runs.training import train

@@ -184,14 +184,6 @@ def test_the_default_budget_is_five_percent():
     assert len(update.values) == 0.05 * 200 * 200
 
 
-def test_the_usual_beta2_draws_a_warning():
-    model, _, _ = one_layer(ab.LiftConfig())
-    ab.attach(model, optimizer := tiny.adamw(model, betas=(0.9, 0.999)), 10)
-    loss(model, 0).backward()
-    with pytest.warns(UserWarning, match="beta2=0.999"):
-        optimizer.step()
-
-
 @pytest.mark.parametrize(
     ("total", "expected"), [(50, [11, 22, 33, 44]), (2100, range(400, 2001, 400))]
 )

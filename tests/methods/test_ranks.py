@@ -1,5 +1,6 @@
 """Two CPU ranks against one, under a Trainer with its default settings."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -47,17 +48,34 @@ def train_all(folder, ranks):
     return states
 
 
+def start_apart(folder, rank):
+    """Return the states of models whose SVDs gave each rank another mask, or other subspaces."""
+    states = {}
+    apart = {"lift": {"criterion": "random"}, "adamss": {"subspaces": 3 + rank}}
+    for method, options in apart.items():
+        for loop in ("own", "trainer"):
+            config = tiny.CONFIGS[method](seed=rank, **options)
+            model = get_peft_model(tiny.base("llama"), config)
+            if loop == "own":
+                ab.attach(model, tiny.adamw(model), 10)
+            else:
+                Trainer(model, TrainingArguments(folder, use_cpu=True), callbacks=[ab.Callback()])
+            states |= {f"{method}.{loop}.{k}": value for k, value in tiny.snapshot(model).items()}
+    return states
+
+
 def test_two_ranks_end_identical_and_equal_to_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(tiny.__file__).parent))
+    monkeypatch.setenv("PYTHONPATH", str(Path(tiny.__file__).parent), prepend=os.pathsep)
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     subprocess.run([*launch, *local, __file__, tmp_path], check=True, timeout=600)
     first, second = (load_file(tmp_path / f"{rank}.safetensors") for rank in range(2))
     tiny.assert_same(first, second)
-    assert_close(first, train_all(tmp_path, ranks=1), atol=1e-5, rtol=1e-4)
+    alone = train_all(tmp_path, ranks=1) | start_apart(tmp_path, rank=0)
+    assert_close(first, alone, atol=1e-5, rtol=1e-4)
 
 
 if __name__ == "__main__":
-    states = train_all(sys.argv[1], ranks=2)
+    states = train_all(sys.argv[1], ranks=2) | start_apart(sys.argv[1], dist.get_rank())
     save_file(states, Path(sys.argv[1], f"{dist.get_rank()}.safetensors"))
     dist.destroy_process_group()

@@ -44,7 +44,6 @@ def trainer(model, coto, folder, extra=None, **options):
         "max_steps": 12,
         "per_device_train_batch_size": 4,
         "learning_rate": 0.01,
-        "adam_beta2": 0.95,
         "save_strategy": "no",
         "logging_steps": 1,
         **options,
@@ -153,14 +152,51 @@ def test_an_optimiser_or_trainer_of_an_earlier_task_is_refused(method, tmp_path)
 
 
 @pytest.mark.parametrize("case", ["coto", "sd_lora", "pfd"])
-def test_training_in_eval_mode_draws_a_warning(case):
-    model, coto = build(case)
-    optimizer = tiny.adamw(model.eval())
-    if coto:
-        ab.attach(model, optimizer, 10, coto=coto)
-    model(**tiny.batch("llama")).loss.backward()
-    with pytest.warns(UserWarning, match="acts only in train mode"):
+def test_gradients_from_eval_mode_are_refused_where_the_mode_matters(case):
+    model, coto = build(case) if case != "sd_lora" else (tiny.adapted(case, "vit"), None)
+    if case == "sd_lora":
+        ab.next_task(model, new_classes=2)
+    inputs = tiny.batch("vit", classes=(3, 5)) if case == "sd_lora" else tiny.batch("llama")
+    ab.attach(model.eval(), optimizer := tiny.adamw(model), 10, coto=coto)
+    model(**inputs).loss.backward()
+    with pytest.raises(InputError, match="acts only in train mode"):
         optimizer.step()
+    model.train()(**inputs).loss.backward()
+    model.eval()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("method", ["lift", "adamss", "sd_lora"])
+def test_eval_mode_trains_alike_where_it_does_not_matter(method):
+    model, twin = (tiny.adapted(method, "llama", tasks=2) for _ in range(2))
+    tiny.train(twin, "llama", 4)
+    ab.attach(model, optimizer := tiny.adamw(model), 4)
+    for step in range(4):
+        model(**tiny.batch("llama", step)).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(model.state_dict(), twin.state_dict())
+
+
+@pytest.mark.parametrize("case", ["coto", "lift", "adamss", "sd_lora"])
+def test_a_step_on_a_merged_adapter_is_refused(case):
+    model, coto = build(case)
+    model.enable_input_require_grads()  # as under checkpointing, so that the loss has a gradient
+    ab.attach(model, optimizer := tiny.adamw(model), 10, coto=coto)
+    model.merge_adapter()
+    with pytest.raises(InputError, match="unmerge_adapter"):
+        tiny.train(model, "llama", 1, optimizer)
+    model.unmerge_adapter()
+    before = tiny.logits(model, "llama")
+    tiny.train(model, "llama", 1, optimizer)
+    assert not torch.equal(tiny.logits(model, "llama"), before)
+
+
+def test_a_loop_of_ones_own_refuses_replicas_in_one_process():
+    model = torch.nn.DataParallel(tiny.adapted("lift", "vit"))
+    model.device_ids = [0, 1]
+    with pytest.raises(InputError, match="DataParallel"):
+        ab.attach(model, tiny.adamw(model), 10)
 
 
 def test_trainer_keeps_pfds_prompt_mask_when_it_withholds_labels(tmp_path):

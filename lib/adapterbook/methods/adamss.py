@@ -7,7 +7,7 @@ of subspace :math:`k` gain :math:`C_k B_k P [x; 1]`. Stacking the :math:`B_k` an
 
 import math
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
@@ -28,6 +28,7 @@ from adapterbook.methods.base import (
 )
 from adapterbook.methods.bridge import AdapterConfig, register
 from adapterbook.methods.options import Count, Decay, Index, Positive, PositiveShare, Share
+from adapterbook.methods.ranks import take_from_first_rank
 from adapterbook.methods.svd import truncated_svd
 
 
@@ -113,6 +114,8 @@ class AdaMSSUpdate(Update):
     """All subspaces of one layer. ``B`` and ``C`` hold their entries flat, with no padding."""
 
     resizable = ("B", "C", "ranks", "widths", "rotations", "active")
+    layout = (*Update.layout, "groups", "widths", "owners")
+    layout += ("B_places", "B_owners", "C_places", "C_owners")
     basis: Tensor  # P: (R, in), or (R, in + 1) for a layer with a bias
     groups: Tensor  # the subspace of each row: (out,)
     ranks: Tensor  # r_k: (K,)
@@ -234,6 +237,17 @@ class AdaMSS(Method):
         for name, update in self.updates.items():
             if not update.ready:
                 update.initialise(self.config, self.bases[name])
+
+    def agree(self) -> None:
+        take_from_first_rank(self.updates.values())
+
+    def inherit(self, other: Self) -> None:
+        for name, update in self.updates.items():
+            theirs = other.updates[name].state_dict()
+            layout = ("basis", "groups", "rotations")  # another machine's SVD may give another
+            if not all(torch.equal(getattr(update, part), theirs[part]) for part in layout):
+                zero, active = torch.zeros_like(theirs["C"]), torch.ones_like(theirs["active"])
+                update.load_state_dict(theirs | {"C": zero, "active": active})
 
     def active(self) -> Tensor:
         """Return, for every subspace of the model in turn, whether it still trains."""

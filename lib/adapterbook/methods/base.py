@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
+from adapterbook.methods.layout import ExactLayout
 from adapterbook.methods.wrapping import Wrap
 
 #: The methods that have taken part in a forward pass with gradients since their last step.
@@ -91,7 +92,7 @@ class Resizable(nn.Module):
         setattr(self, name, nn.Parameter(value.detach().clone()))
 
 
-class Update(Resizable):
+class Update(ExactLayout, Resizable):
     """One adapter's change to one linear layer. It never alters that layer.
 
     Whatever is frozen must be a buffer, since PEFT turns every parameter of an active adapter on.
@@ -147,12 +148,24 @@ class Driven:
     title: ClassVar[str]
     #: Whether it does its work only in train mode.
     needs_train_mode: ClassVar[bool] = False
+    #: Whether a forward pass since its last step was in train mode.
+    ran_in_train_mode = False
     #: The base model.
     model: nn.Module
 
     def parameters(self) -> list[nn.Parameter]:
         """Return the parameters that it concerns."""
         raise NotImplementedError
+
+    def is_merged(self) -> bool:
+        """Whether any of its layers has an adapter merged into it, and so passes no gradient."""
+        raise NotImplementedError
+
+    def on_forward(self, training: bool) -> None:
+        """Note a forward pass, which an optimiser step may follow if it has gradients."""
+        if torch.is_grad_enabled():
+            IN_TRAINING.add(self)
+            self.ran_in_train_mode |= training
 
     def on_any_step(self) -> None:
         """Act after each step of an optimiser that trains it, whether or not that has hooks."""
@@ -202,6 +215,9 @@ class Method(Driven):
         """Whether training it without :func:`adapterbook.attach` would be a mistake."""
         return False
 
+    def is_merged(self) -> bool:
+        return any(getattr(self.model.get_submodule(name), "merged", False) for name in self.bases)
+
     def on_missing_hooks(self) -> None:
         if self.needs_hooks:
             raise InputError(
@@ -217,6 +233,21 @@ class Method(Driven):
 
     def initialise(self) -> None:
         """Do the costly part of the set-up, unless loaded weights have made it needless."""
+
+    def agree(self) -> None:
+        """Take from the first rank whatever the set-up may have computed differently on each."""
+
+    def check_optimizer(self, optimizer: Any) -> None:
+        """Refuse an optimiser under which it would train wrongly."""
+
+    def inherit(self, other: Self) -> None:
+        """Start such that copying the parameters of ``other`` gives the same model as ``other``.
+
+        TRL makes its reference model so, from an adapter's own config. A sequence of tasks has
+        most of its state outside its parameters, and is therefore copied whole.
+        """
+        for name, update in self.updates.items() if self.continual else ():
+            update.load_state_dict(other.updates[name].state_dict())
 
     def penalty(self) -> Tensor | float:
         """Return what a run adds to the task's loss. Only some baselines add anything."""

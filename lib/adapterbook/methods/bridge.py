@@ -122,6 +122,8 @@ class Tuner(BaseTuner):
                 f"PEFT would take an adapter named {adapter_name!r} for a tensor, and leave that "
                 "out of other adapters' files. Choose another name."
             )
+        given = self.peft_config[adapter_name]
+        twin = next((m for m in self.methods.values() if m.config is given), None)
         # Work on a copy, so that one config can serve several models.
         config = self.peft_config[adapter_name] = copy.deepcopy(self.peft_config[adapter_name])
         heads = find_heads(model)
@@ -136,6 +138,8 @@ class Tuner(BaseTuner):
             method.initialise()
         if hasattr(model, "hf_device_map"):
             _bring_onto_cpu(method)
+        if twin is not None:
+            method.inherit(twin)
         super().inject_adapter(model, adapter_name, *args, **kwargs)
         for name, module in model.named_modules():
             if isinstance(module, ModulesToSaveWrapper):
@@ -355,6 +359,15 @@ def adapted_modules(model: nn.Module) -> dict[str, Any]:
     """Return the layers with an adapter, ours or PEFT's, by their names in the base model."""
     layers = ((name, m) for name, m in model.named_modules() if isinstance(m, BaseTunerLayer))
     return {name.split(PREFIX, 1)[-1]: layer for name, layer in layers}
+
+
+def call_without_adapter(layer: Any, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
+    """Call a layer's ``forward`` as if its adapters were disabled, but leave them trainable."""
+    was, layer._disable_adapters = layer._disable_adapters, True
+    try:
+        return forward(**inputs)
+    finally:
+        layer._disable_adapters = was
 
 
 def base_of(model: nn.Module) -> nn.Module:

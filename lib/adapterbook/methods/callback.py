@@ -8,11 +8,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_callback import TrainerCallback
 
-from adapterbook.errors import InputError
 from adapterbook.methods.base import generator
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.coto import CoTo, remove_gates
-from adapterbook.methods.stepping import Attachment, attach, progress_of, unwrapped
+from adapterbook.methods.stepping import Attachment, attach, check_whole, progress_of, unwrapped
 
 
 class Callback(TrainerCallback):
@@ -29,16 +28,17 @@ class Callback(TrainerCallback):
         self._coto = coto
         self._attachment: Attachment | None = None
 
+    def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        # DistributedDataParallel, which comes next, needs the same shapes on all ranks.
+        if (method := method_of(kwargs["model"])) is not None:
+            method.agree()
+
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, optimizer, coto = kwargs["model"], unwrapped(kwargs["optimizer"]), self._coto
         if coto is None and method_of(model) is None:
             remove_gates(model)
             return
-        if args.n_gpu > 1 or args.fsdp or args.deepspeed:
-            raise InputError(
-                "These methods do not run under DataParallel, FSDP or DeepSpeed. Start one process "
-                "for each GPU with torchrun or accelerate launch, or make only one GPU visible."
-            )
+        check_whole(bool(args.n_gpu > 1 or args.fsdp or args.deepspeed))
         if isinstance(coto, CoTo) and coto.seed is None:
             coto = replace(coto, seed=args.seed)
         if state.global_step == 0:  # a Trainer that trains again keeps its optimiser
@@ -48,7 +48,7 @@ class Callback(TrainerCallback):
             sample = head.new_sample()
             sample.fill(_batches(kwargs["train_dataloader"], args.per_device_train_batch_size))
             head.take(sample)
-        self._attachment = attach(model, optimizer, state.max_steps, coto)
+        self._attachment = attach(model, kwargs["optimizer"], state.max_steps, coto)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._attachment is not None and "loss" in kwargs["logs"]:

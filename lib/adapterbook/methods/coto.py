@@ -6,7 +6,6 @@ what is saved is an ordinary adapter.
 """
 
 import math
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.base import IN_TRAINING, Driven, Step
-from adapterbook.methods.bridge import adapted_modules, base_of, method_of
+from adapterbook.methods.bridge import adapted_modules, base_of, call_without_adapter, method_of
 from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.layers import AdaptedLayer
 from adapterbook.methods.options import Index, PositiveShare, Share, check_fields
@@ -87,7 +86,9 @@ class Gates(Driven):
 
     def __init__(self, model: nn.Module, coto: CoTo) -> None:
         self.coto, self.p, self.model = coto, 1.0, base_of(model)
-        self.layers = adapted_modules(model)
+        # Trained token embeddings are no more an adapter than a head is.
+        layers = adapted_modules(model).items()
+        self.layers = {n: layer for n, layer in layers if not n.endswith(".token_adapter")}
         _check_gateable(model, self.layers)
         self.groups: dict[str, list[str]] = {}
         for name in self.layers:
@@ -102,12 +103,19 @@ class Gates(Driven):
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for layer in self.layers.values() for parameter in layer.parameters()]
 
+    def is_merged(self) -> bool:
+        return any(layer.merged for layer in self.layers.values())
+
     def on_missing_hooks(self) -> None:
+        gated = self.ran_in_train_mode and bool(self.off)
         self.remove()
-        warnings.warn(
-            "This step ran behind the gates of an earlier CoTo run, which are now removed.",
-            stacklevel=4,
-        )
+        if gated:
+            self.model.zero_grad()
+            raise InputError(
+                "These gradients came through the gates of an unfinished CoTo run, which has "
+                "another optimiser. No weight has moved, and the gates are now off: start again, "
+                "with adapterbook.attach or adapterbook.Callback if you want CoTo."
+            )
 
     def begin_step(self, step: Step) -> None:
         self.p = self.coto.probability(step.done, step.total)
@@ -137,12 +145,12 @@ class Gates(Driven):
 
     def _gate(self, name: str, forward: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
         layer = self.layers[name]
-        IN_TRAINING.add(self)
-        if not (layer.training and name in self.off):
+        self.on_forward(layer.training)
+        if not (layer.training and name in self.off) or layer.merged:
             return forward(**inputs)
         if isinstance(layer, AdaptedLayer):
             return forward(**inputs, skip=True)
-        return layer.base_layer(inputs["x"])
+        return call_without_adapter(layer, forward, inputs)
 
 
 def remove_gates(model: nn.Module) -> None:
@@ -161,12 +169,9 @@ def switched_off(model: nn.Module, names: Iterable[str]) -> Iterator[None]:
                 raise unknown("adapted module", name, layers)
             if layers[name].merged:
                 raise InputError("A merged adapter cannot be switched off. Unmerge it first.")
-            stack.callback(Wrap(layers[name], "forward", partial(_skip, layers[name])).remove)
+            skip = partial(call_without_adapter, layers[name])
+            stack.callback(Wrap(layers[name], "forward", skip).remove)
         yield
-
-
-def _skip(layer: Any, forward: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
-    return layer.base_layer(inputs["x"])
 
 
 def _check_gateable(model: nn.Module, layers: dict[str, Any]) -> None:

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
-from adapterbook.methods.base import HALF, IN_TRAINING, at_least_float32, matrix
+from adapterbook.methods.base import HALF, at_least_float32, matrix
 
 
 def by_row(names: Sequence[str], batch: int, answer: Callable[[str, Tensor], Tensor]) -> Tensor:
@@ -63,8 +63,7 @@ class AdaptedLayer(nn.Module, BaseTunerLayer):
         if self.row_names:
             return by_row(self.row_names, len(x), partial(self._rows, x))
         for update in self.updates().values():
-            if torch.is_grad_enabled():
-                IN_TRAINING.add(update.method)
+            update.method.on_forward(update.method.model.training)
             if not self.merged:
                 return self._adapted(update.skipped if skip else update, x)
         return base(x.to(base.weight.dtype)).to(x.dtype) if self.merged else base(x)

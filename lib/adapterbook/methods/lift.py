@@ -6,24 +6,26 @@ they are chosen afresh at intervals.
 """
 
 import math
-import warnings
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from adapterbook.methods.base import Method, Step, Update, distributed, generator, matrix, precise
+from adapterbook.methods import moments
+from adapterbook.methods.base import Method, Step, distributed, generator, matrix, precise
 from adapterbook.methods.bridge import AdapterConfig, register
+from adapterbook.methods.copies import Copyable
 from adapterbook.methods.options import Count, Index
-from adapterbook.methods.sparse import SparseLinear, overwrite, positions_in
+from adapterbook.methods.ranks import take_from_first_rank
+from adapterbook.methods.sparse import Entries, SparseLinear, among, overwrite
 from adapterbook.methods.svd import randomised_svd
 
 
 @dataclass
 class LiftConfig(AdapterConfig):
-    """LIFT. Train it at ``betas=(0.9, 0.95)``, under :class:`Callback` or :func:`attach`.
+    """LIFT. Train it under :class:`Callback` or :func:`attach`.
 
     Args:
         r: The budget: each matrix trains as many entries as a LoRA of this rank has. By default,
@@ -69,13 +71,14 @@ def largest(scores: Tensor, k: int) -> Tensor:
     return scores.flatten().topk(k, sorted=False).indices.int().sort().values
 
 
-class LiftUpdate(Update):
-    """New values for some entries of a weight: those in training, and those left from before."""
+class LiftUpdate(Copyable):
+    """New values for some entries of a weight: those in training, and those left from before.
+
+    An entry keeps its slot in ``values`` for as long as it trains, so whatever is kept beside that
+    parameter, such as moments or a running average, stays in line with it.
+    """
 
     resizable = ("past_indices", "past_values")
-    indices: Tensor
-    past_indices: Tensor
-    past_values: Tensor
 
     def __init__(self, config: LiftConfig, base: nn.Module, name: str) -> None:
         super().__init__(config, base, name)
@@ -83,17 +86,20 @@ class LiftUpdate(Update):
         k = min((config.r or 1) * sum(weight.shape), weight.numel())
         self.register_buffer("indices", torch.arange(k, dtype=torch.int32, device=weight.device))
         self.values = nn.Parameter(precise(weight.flatten()[:k]).clone())
-        self.register_buffer("past_indices", self.indices.new_empty(0))
-        self.register_buffer("past_values", precise(weight.new_empty(0)))
+        self.past_indices = self.indices.new_empty(0)
+        self.past_values = precise(weight.new_empty(0))
         self.chosen = False
+        #: The indices that were last sorted, their version, and their order if they need one.
+        self._sorted: tuple[Tensor | None, int, Tensor | None] = None, 0, None
         #: Whether the backward pass should also sum the dense gradient, and that sum.
         self.wants_dense, self.dense_grad = False, torch.empty(0)
 
     def loaded(self) -> None:
         self.chosen = True
 
-    def entries(self) -> list[tuple[Tensor, Tensor]]:
+    def entries(self) -> Entries:
         """Return every changed entry, as pairs of positions and values."""
+        self.catch_up()
         return [(self.past_indices, self.past_values), (self.indices, self.values.detach())]
 
     def forward(self, base: Any, x: Tensor) -> Tensor:
@@ -101,30 +107,63 @@ class LiftUpdate(Update):
             self.dense_grad = torch.empty(0)  # it may hold a step that a gradient scaler skipped
         keep = self._keep_dense if self.wants_dense else None
         y = SparseLinear.apply(
-            x.flatten(0, -2), self.values, matrix(base), base.bias, self.entries(), keep
+            x.flatten(0, -2),
+            self.values,
+            matrix(base),
+            base.bias,
+            self.entries(),
+            self._order(),
+            keep,
         )
         return y.unflatten(0, x.shape[:-1])
 
     def merged(self, base: Any) -> tuple[Tensor, Tensor | None]:
         return overwrite(matrix(base), self.entries(), self.values.dtype), base.bias
 
-    def move_to(self, indices: Tensor, weight: Tensor, moments: dict[str, Any]) -> None:
-        """Train ``indices`` from now on, given the current ``weight``.
+    def seat(self, wanted: Tensor, weight: Tensor) -> Tensor:
+        """Put a new mask in the order of the slots, given the current ``weight``.
 
-        Entries that stay keep their moments, and new ones start from zero. Those that leave keep
-        their trained value.
+        New entries take the slots of those that leave, paired in order of value, so that an
+        average of ``values`` over the change is disturbed as little as it can be.
         """
+        if not self.chosen:
+            return wanted
         flat = weight.flatten()
-        place, stays = positions_in(self.indices, indices)
-        for moment in moments.values():
-            if isinstance(moment, Tensor) and moment.shape == indices.shape:
-                moment.copy_(torch.where(stays, moment[place], 0))
+        free = (~among(self.indices, wanted, len(flat))).nonzero()[:, 0]
+        free = free[flat[self.indices[free]].argsort(stable=True)]
+        new = wanted[~among(wanted, self.indices, len(flat))]
+        return self.indices.index_put((free,), new[flat[new].argsort(stable=True)])
+
+    def move_to(self, indices: Tensor, weight: Tensor, *changed: Tensor) -> None:
+        """Train ``indices`` from now on, and keep ``weight`` wherever it has been changed."""
+        flat = weight.flatten()
         if self.chosen:
-            trained = torch.cat([self.past_indices, self.indices])
-            self.past_indices = trained[~positions_in(indices, trained)[1]].sort().values
+            trained = torch.cat([self.past_indices, self.indices, *changed])
+            self.past_indices = trained[~among(trained, indices, len(flat))].unique()
             self.past_values = flat[self.past_indices]
         self.indices, self.chosen = indices, True
         self.values.copy_(flat[indices])
+
+    def mix(self, source: Self, share: float) -> None:
+        indices, past = (each.to(self.indices) for each in (source.indices, source.past_indices))
+        if torch.equal(indices, self.indices) and torch.equal(past, self.past_indices):
+            self.values.lerp_(source.values.to(self.values), share)
+            self.past_values = self.past_values.lerp(source.past_values.to(self.values), share)
+        else:
+            base = self.method.bases[self.name]
+            own = self.merged(base)[0]
+            self.chosen = True
+            self.move_to(indices.clone(), own.lerp_(source.merged(base)[0].to(own), share), past)
+
+    def _order(self) -> Tensor | None:
+        """Return what sorts the indices, which only a backward pass on a CPU needs."""
+        indices, (last, version, order) = self.indices, self._sorted
+        if not (indices.is_cpu and torch.is_grad_enabled()):
+            return None
+        if last is not indices or version != indices._version:  # DDP writes into buffers
+            order = None if (indices.diff() > 0).all() else indices.argsort().int()
+            self._sorted = indices, indices._version, order
+        return order
 
     def _keep_dense(self, grad: Tensor) -> None:
         self.dense_grad = self.dense_grad + grad if self.dense_grad.numel() else precise(grad)
@@ -137,6 +176,9 @@ class Lift(Method):
     update_type = LiftUpdate
     default_targets = ("attention", "mlp")
     needs_its_base = True  # its values replace the base's
+    #: Whether a refresh puts the slots back in the order of the weight. That fixes the rounding of
+    #: a gradient's norm, as a recorded run needs, and suits neither averages nor 8-bit moments.
+    sorts_slots = False
 
     def __init__(self, config: LiftConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         if config.r is None:
@@ -151,6 +193,14 @@ class Lift(Method):
     def initialise(self) -> None:
         for name in (name for name, update in self.updates.items() if not update.chosen):
             self.select(name)
+            self.updates[name].watch()
+
+    def agree(self) -> None:
+        take_from_first_rank(self.updates.values())
+
+    def check_optimizer(self, optimizer: Any) -> None:
+        if self.config.refresh_every is not None:
+            moments.kind_of(optimizer)
 
     @torch.no_grad()
     def select(self, name: str, step: Step | None = None) -> None:
@@ -164,9 +214,32 @@ class Lift(Method):
             indices = torch.empty_like(update.indices)
         else:
             indices = largest(self._scores(name, weight, step), len(update.indices))
+            indices = update.seat(indices, weight)
         if shared:
             dist.broadcast(indices, src=0)
-        update.move_to(indices, weight, step.optimizer.state.get(update.values, {}) if step else {})
+        joined = indices != update.indices
+        update.move_to(indices, weight)
+        if step is not None:
+            self._restart(name, joined, step)
+        update.share_mask()
+
+    def _restart(self, name: str, joined: Tensor, step: Step) -> None:
+        """Start the moments again in the slots that new entries have ``joined``."""
+        update, memory = self.updates[name], step.memory
+        found = moments.moments_of(step.optimizer, update.values)
+        for moment, zero in found:
+            moment.masked_fill_(joined.to(moment.device), zero)  # paged state is on the host
+        missed = torch.zeros_like(update.values)
+        if f"{name}/late" in memory:
+            missed[memory[f"{name}/late"]] = memory[f"{name}/missed"]
+        missed[joined] = 1
+        if self.sorts_slots:
+            update.indices, order = update.indices.sort()
+            for tensor in (update.values, missed, *(moment for moment, _ in found)):
+                tensor.copy_(tensor[order])
+        if moments.second_moment(step.optimizer, update.values):
+            late = (missed > 1e-3).nonzero()[:, 0]
+            memory[f"{name}/late"], memory[f"{name}/missed"] = late.int(), missed[late]
 
     def _scores(self, name: str, weight: Tensor, step: Step | None) -> Tensor:
         config = self.config
@@ -181,35 +254,47 @@ class Lift(Method):
         stream = generator(config.seed, name, step.done + 1 if step else 0)
         return torch.rand(weight.shape, generator=stream).to(weight.device)
 
+    def on_any_step(self) -> None:
+        for update in self.updates.values():
+            update.trains, update.seen = True, None
+
     def begin_step(self, step: Step) -> None:
         criterion = self.config.criterion if self.config.refresh_every else None
         for update in self.updates.values():
+            update.start_training()
             update.wants_dense = criterion == "movement" or (
                 criterion == "gradient" and self._refreshes_after(step)
             )
 
     def before_update(self, step: Step) -> None:
-        beta2 = max(group.get("betas", (0, 0))[1] for group in step.optimizer.param_groups)
-        if step.done == 0 and beta2 > 0.99 and self.config.refresh_every:
-            warnings.warn(
-                f"With beta2={beta2}, entries that join LIFT's mask take steps several times the "
-                "learning rate. Use betas=(0.9, 0.95), or adam_beta2=0.95 in Trainer.",
-                stacklevel=2,
-            )
-        moving = self.config.criterion == "movement"
-        self._before = {n: u.values.detach().clone() for n, u in self.updates.items() if moving}
+        self._before, self._late, memory = {}, {}, step.memory
+        for name, update in self.updates.items():
+            update.complete_copies()
+            values = update.values.detach()
+            if self.config.criterion == "movement":
+                self._before[name] = values.clone()
+            if (late := f"{name}/late") in memory:
+                missed = f"{name}/missed"  # a checkpoint may have been read onto another device
+                memory[late] = memory[late].to(values.device)
+                memory[missed] = memory[missed].to(values)
+                self._late[name] = memory[late], values[memory[late]], memory[missed]
 
+    @torch.no_grad()
     def after_update(self, step: Step) -> None:
         refresh = self._refreshes_after(step)
         for name, update in self.updates.items():
+            if step.done == 0 and self.config.refresh_every:
+                moments.moments_of(step.optimizer, update.values)  # a subclass may keep more
+            if name in self._late and update.values.grad is not None:
+                moments.shorten_step(step.optimizer, update.values, *self._late[name])
             if update.dense_grad.numel():
                 self._score_gradient(name, step)
             if refresh:
                 self.select(name, step)
             if self.config.criterion == "gradient":
                 step.memory.pop(name, None)
+        self._before, self._late = {}, {}
 
-    @torch.no_grad()
     def _score_gradient(self, name: str, step: Step) -> None:
         """Fold this step's dense gradient into the gradient or movement score."""
         update = self.updates[name]

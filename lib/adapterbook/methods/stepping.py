@@ -1,9 +1,10 @@
 """Drive a method between optimiser steps, through the optimiser's own hooks."""
 
-import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
+from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim.optimizer import (
     register_optimizer_step_post_hook,
@@ -15,6 +16,7 @@ from adapterbook.methods.base import IN_TRAINING, Driven, Step
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.coto import CoTo, Gates, remove_gates
 from adapterbook.methods.options import Count, check
+from adapterbook.methods.wrapping import Wrap
 
 
 class Attachment:
@@ -29,10 +31,11 @@ class Attachment:
         remove_gates(model)
         self._gates = None if coto is None else Gates(model, coto)
         self._driven: list[Driven] = [each for each in (self._gates, method_of(model)) if each]
-        self._handles = [
+        self._stepping = False
+        self._handles: list[Any] = [
             optimizer.register_step_pre_hook(self._before),
             optimizer.register_step_post_hook(self._after),
-            optimizer.register_load_state_dict_post_hook(self._begin),
+            Wrap(optimizer, "load_state_dict", self._load),  # bitsandbytes calls no hook there
         ]
         optimizer.adapterbook = self
         self._begin()
@@ -52,15 +55,23 @@ class Attachment:
         progress = progress_of(self._optimizer)
         return Step(self._optimizer, progress["done"], self._total, progress["memory"])
 
-    def _begin(self, *_: Any) -> None:
+    def _load(self, load: Callable[..., Any], inputs: dict[str, Any]) -> None:
+        load(**inputs)
+        self._begin()
+
+    def _begin(self) -> None:
         for each in self._driven:
             each.begin_step(self._step())
 
     def _before(self, *_: Any) -> None:
+        self._stepping = True
         for each in self._driven:
             each.before_update(self._step())
 
     def _after(self, *_: Any) -> None:
+        if not self._stepping:
+            return  # the hooks run twice where a subclass's step calls its parent's
+        self._stepping = False
         if getattr(self._optimizer, "found_inf", False):
             return  # a gradient scaler told a fused optimiser to skip this step
         for each in self._driven:
@@ -75,7 +86,8 @@ def attach(
     """Drive LIFT's refreshes, AdaMSS's freezing or CoTo's gates in a training loop of your own.
 
     Call it once, before the first forward pass. To resume, load the adapter and the optimiser's
-    state, before or after this call.
+    state, before or after this call. With several processes, call it in each, before wrapping the
+    model in ``DistributedDataParallel``.
 
     Args:
         model: A PEFT model.
@@ -86,18 +98,40 @@ def attach(
     check("total_steps", total_steps, Count)
     if coto is not None and not isinstance(coto, CoTo):
         raise InputError(f"coto must be an adapterbook.CoTo(), not {coto!r}.")
-    optimizer = unwrapped(optimizer)
-    if (method := method_of(model)) is not None:
+    given, optimizer = optimizer, unwrapped(optimizer)
+    if (method := method_of(model)) is not None or coto is not None:
+        check_whole(any(map(_is_split, model.modules())))
+    if method is not None:
         _check_current(optimizer)
         if not _holds(optimizer, method):
             raise InputError(
                 "The optimiser does not train this adapter. Build it from the PEFT model's "
                 "parameters, and load a saved adapter with is_trainable=True."
             )
+        while isinstance(given, AcceleratedOptimizer):  # any other wrapper may have state too
+            given = given.optimizer
+        method.check_optimizer(given)
         method.initialise()
+        method.agree()
     if (earlier := getattr(optimizer, "adapterbook", None)) is not None:
         earlier.remove()
     return Attachment(model, optimizer, total_steps, coto)
+
+
+def check_whole(split: bool) -> None:
+    """Refuse a model that is ``split`` into shards, or into replicas within one process."""
+    if split:
+        raise InputError(
+            "These methods do not run under DataParallel, FSDP or DeepSpeed. Start one process "
+            "for each GPU with torchrun or accelerate launch, or make only one GPU visible."
+        )
+
+
+def _is_split(module: nn.Module) -> bool:
+    sharded = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
+    if isinstance(module, nn.DataParallel):
+        return len(module.device_ids) > 1
+    return any(parent.__name__ in sharded for parent in type(module).__mro__)
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -130,18 +164,28 @@ def _before_any_step(optimizer: Any, *_: Any) -> None:
     if IN_TRAINING:
         _check_current(optimizer)
     for method in [method for method in IN_TRAINING if _holds(optimizer, method)]:
-        if method.needs_train_mode and not method.model.training:
-            warnings.warn(
-                f"{method.title} acts only in train mode. Call model.train().", stacklevel=3
+        if method.is_merged():
+            raise InputError(
+                "An adapter is merged into the base weights, so this step would not train it. "
+                "Call model.unmerge_adapter() before training."
             )
         if not hasattr(optimizer, "adapterbook"):
             method.on_missing_hooks()
+        in_train_mode = method.ran_in_train_mode or method.model.training
+        if method in IN_TRAINING and method.needs_train_mode and not in_train_mode:
+            method.model.zero_grad()
+            raise InputError(
+                f"{method.title} acts only in train mode, and these gradients come from eval mode. "
+                "Call model.train() before the forward pass. To train without dropout, set its "
+                "rate to 0."
+            )
 
 
 def _after_any_step(optimizer: Any, *_: Any) -> None:
     for method in list(IN_TRAINING):
         if _holds(optimizer, method):
             IN_TRAINING.discard(method)
+            method.ran_in_train_mode = False
             method.on_any_step()
 
 

@@ -11,6 +11,8 @@ import adapterbook as ab
 from adapterbook.baselines import adalora
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError, unknown
+from adapterbook.methods.bridge import method_of
+from adapterbook.methods.lift import Lift
 from adapterbook.methods.targets import check_experts, find_heads, find_targets
 from adapterbook.runs.registry import GATED, METHODS, Registration
 from adapterbook.runs.spec import Method, Spec
@@ -103,7 +105,10 @@ def adapt(base: Base, spec: Spec, kind: Kind) -> Any:
     if hasattr(config, "seed"):
         options["seed"] = spec.seed
     options |= {name: value for name, value in _AS_PUBLISHED.items() if hasattr(config, name)}
-    return _wrap(model, method.name, config, {**options, **shared})
+    wrapped = _wrap(model, method.name, config, {**options, **shared})
+    if isinstance(lift := method_of(wrapped), Lift):
+        lift.sorts_slots = True
+    return wrapped
 
 
 def _wrap(model: Any, name: str, config: Any, arguments: Mapping[str, Any]) -> Any:
