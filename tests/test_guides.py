@@ -8,6 +8,8 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from adapterbook.runs.executors import stop_workers
 from adapterbook.runs.session import VARIABLE, Session
@@ -48,13 +50,30 @@ def test_a_readers_own_label_has_a_grid_at_every_scale(path):
     assert all(load_settings(path, scale).rates for scale in ("smoke", "cpu", "paper"))
 
 
-@pytest.mark.parametrize(("page", "result"), PAGES.items())
-def test_the_examples_run(page, result, tmp_path, monkeypatch):
+@pytest.fixture
+def stand_ins(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, (stand_in, kind) in STAND_INS.items():
         base = load_base(stand_in, kind, ("no", "yes"))
         base.model.save_pretrained(name)
         base.processor.save_pretrained(name)
+
+
+@pytest.mark.usefixtures("stand_ins")
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_readme_trains_merges_and_reloads_without_a_warning():
+    name, found = "HuggingFaceTB/SmolLM2-135M", {}
+    AutoModelForCausalLM.from_pretrained(name).bfloat16().save_pretrained(name)  # as published
+    exec("\n".join(blocks("README.md")), found)
+    ids = torch.tensor([found["ids"]])
+    before, after = AutoModelForCausalLM.from_pretrained(name), found["model"]
+    assert after(ids, labels=ids).loss < before(ids, labels=ids).loss
+    torch.testing.assert_close(after(ids).logits, found["base"].eval()(ids).logits)
+
+
+@pytest.mark.usefixtures("stand_ins")
+@pytest.mark.parametrize(("page", "result"), PAGES.items())
+def test_the_examples_run(page, result, tmp_path):
     (tmp_path / "example.py").write_text(at_smoke_scale("\n".join(blocks(page))))
     try:
         assert runpy.run_path("example.py")[result]

@@ -146,12 +146,15 @@ class Driven:
     """Something that acts between optimiser steps."""
 
     title: ClassVar[str]
-    #: Whether it does its work only in train mode.
-    needs_train_mode: ClassVar[bool] = False
     #: Whether a forward pass since its last step was in train mode.
     ran_in_train_mode = False
     #: The base model.
     model: nn.Module
+
+    @property
+    def needs_train_mode(self) -> bool:
+        """Whether it does its work only in train mode."""
+        return False
 
     def parameters(self) -> list[nn.Parameter]:
         """Return the parameters that it concerns."""

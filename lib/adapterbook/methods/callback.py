@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_callback import TrainerCallback
 
-from adapterbook.methods.base import generator
+from adapterbook.methods.base import distributed, generator
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.coto import CoTo, remove_gates
 from adapterbook.methods.stepping import Attachment, attach, check_whole, progress_of, unwrapped
@@ -30,7 +30,8 @@ class Callback(TrainerCallback):
 
     def on_init_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         # DistributedDataParallel, which comes next, needs the same shapes on all ranks.
-        if (method := method_of(kwargs["model"])) is not None:
+        if distributed() and (method := method_of(kwargs["model"])) is not None:
+            method.initialise()
             method.agree()
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:

@@ -168,7 +168,7 @@ class SDLora(Method):
 
     title = "SD-LoRA"
     update_type = SDLoraUpdate
-    continual = needs_train_mode = gateable = True
+    continual = gateable = True
 
     def __init__(self, config: SDLoraConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         super().__init__(config, model, bases)
@@ -177,6 +177,10 @@ class SDLora(Method):
             holder.renew("alpha", holder.norms.new_full((1,), config.alpha_init))
         # For each closed task, the share of its direction that distillation did not fit.
         self.first.register_buffer("residuals", self.first.norms.new_zeros(0))
+
+    @property
+    def needs_train_mode(self) -> bool:
+        return self.head.output is not None
 
     def holder(self, update: SDLoraUpdate) -> SDLoraUpdate:
         """Return the update that holds a layer's magnitudes."""
