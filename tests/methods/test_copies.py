@@ -118,9 +118,8 @@ def test_copying_lifts_parameters_copies_the_model(made, tmp_path):
     tiny.train(source, "llama", 4)
     with torch.inference_mode():
         assert_close(tiny.logits(target, "llama"), expected)
-    before = dense(target)
-    tiny.train(target, "llama", 1)
-    assert 0 < (dense(target) - before).abs().max() < 0.025
+    tiny.train(target, "llama", 4)
+    assert_close(dense(target), dense(source))
 
 
 def test_any_other_change_to_a_copy_is_left_as_it_is():

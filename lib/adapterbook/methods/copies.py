@@ -34,8 +34,8 @@ class Copyable(Update):
     trains = False
     #: If not, its tensors as last seen, from the time that it has a twin.
     seen: dict[str, Tensor] | None = None
-    #: The ``id`` of the twin that was last copied into it.
-    follows = 0
+    #: The ``id`` of the twin that was last copied into it, and of the one that it keeps following.
+    copied = follows = 0
 
     def mix(self, source: Self, share: float) -> None:
         """Move the adapted weight by ``share`` of the way to that of ``source``."""
@@ -70,7 +70,7 @@ class Copyable(Update):
             changed.remove(twin)
 
     def share_mask(self) -> None:
-        """Give a new mask to the twins that follow this update, which changes no weight of theirs.
+        """Give a new mask to the running averages of this update, without changing their weights.
 
         An average over ``state_dict()`` needs their tensors to have the sizes of this one's.
         """
@@ -106,10 +106,11 @@ class Copyable(Update):
             if source is not self:
                 self.values.copy_(before)
                 self.mix(source, share)
-                self.follows = id(source)
+                once = abs(share - 1) < 1e-3 and self.copied != id(source)
+                self.copied, self.follows = id(source), 0 if once else id(source)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"trains": False, "follows": 0})
+        super().__setstate__(state | {"trains": False, "copied": 0, "follows": 0})
         _LIVE[self.name][self] = None
         if self.seen is None:  # or else it is a copy of a copy, with the same still to complete
             self.watch()
