@@ -111,7 +111,8 @@ def test_copying_lifts_parameters_copies_the_model(made, tmp_path):
     if made == "after":
         target = fresh()
     elif made == "loaded":
-        trained(criterion="random").save_pretrained(tmp_path)
+        tiny.train(other := fresh(), "llama", 13, size=2)
+        other.save_pretrained(tmp_path)
         target = PeftModel.from_pretrained(tiny.base("llama"), tmp_path, is_trainable=True)
     expected = tiny.logits(source, "llama")
     copy_parameters(source, target)
