@@ -1,7 +1,9 @@
 """Copies and averages that see an adapter's parameters, and nothing of its masks or layout."""
 
 import copy
+import gc
 import math
+import weakref
 
 import pytest
 import torch
@@ -121,6 +123,16 @@ def test_copying_lifts_parameters_copies_the_model(made, tmp_path):
         assert_close(tiny.logits(target, "llama"), expected)
     tiny.train(target, "llama", 4)
     assert_close(dense(target), dense(source))
+
+
+def test_a_copy_outlives_its_source_and_does_not_keep_that_models_weights():
+    source, target = trained(), fresh()
+    expected, base = dense(source), weakref.ref(source.get_base_model())
+    copy_parameters(source, target)
+    del source
+    gc.collect()
+    assert base() is None
+    assert_close(dense(target), expected)
 
 
 def test_any_other_change_to_a_copy_is_left_as_it_is():

@@ -18,6 +18,7 @@ SPECS = {
     "depth": make("vit", "stochastic_depth", steps=6, head="fixed", augment=True),
     "dropout": make("vit", "progressive_dropout", steps=6),
     "lift": make("llama", "lift", {"r": 1, "refresh_every": 2}, steps=6),
+    "lift:late": make("llama", "lift", {"refresh_every": 2}, steps=6, betas=(0.9, 0.999)),
     "adamss": make("vit", "adamss", {"subspaces": 3, "target_subspaces": 2}, steps=6),
     "adalora": make("roberta", "adalora", {"init_r": 4, "target_r": 2}, steps=6),
     "lora_pro": make("vit", "lora_pro", steps=6, weight_decay=0.1),
@@ -69,6 +70,13 @@ def test_a_run_killed_again_and_again(name, tmp_path, monkeypatch):
         with pytest.raises(Killed):
             train(spec, tmp_path / "cut", kill_at(step))
     assert_resumes(spec, whole, tmp_path, first_step=5)
+
+
+def test_a_run_keeps_lifts_entries_in_order_so_that_clipping_rounds_as_on_record(tmp_path):
+    train(SPECS["lift"], tmp_path)
+    masks = [mask for name, mask in weights(tmp_path).items() if name.endswith(".indices")]
+    assert masks
+    assert all((mask.diff() > 0).all() for mask in masks)
 
 
 @pytest.mark.parametrize(

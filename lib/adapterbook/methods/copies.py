@@ -36,6 +36,8 @@ class Copyable(Update):
     seen: dict[str, Tensor] | None = None
     #: The ``id`` of the twin that was last copied into it, and of the one that it keeps following.
     copied = follows = 0
+    #: The last twin to be deleted since this update was used, which may have been copied into it.
+    departed: tuple[Self, ...] = ()
 
     def mix(self, source: Self, share: float) -> None:
         """Move the adapted weight by ``share`` of the way to that of ``source``."""
@@ -59,6 +61,8 @@ class Copyable(Update):
         """Complete any copy into this update."""
         if self._changed():
             self.complete_copies()
+        if self.departed:
+            self.departed = ()
 
     def complete_copies(self) -> None:
         """Complete all copies between this update's twins, before their sources change."""
@@ -95,7 +99,7 @@ class Copyable(Update):
         before = seen.pop("values").to(self.values)
         moved = self.values - before
         fits = [(float(moved.norm()), 0.0, self)]
-        for source in sources:
+        for source in (*sources, *self.departed):
             if (gap := source.values.to(before) - before).any():
                 share = float((moved * gap).sum() / gap.square().sum())
                 fits.append((float((moved - share * gap).norm()), share, source))
@@ -114,6 +118,13 @@ class Copyable(Update):
         _LIVE[self.name][self] = None
         if self.seen is None:  # or else it is a copy of a copy, with the same still to complete
             self.watch()
+
+    def __del__(self) -> None:
+        if "past_indices" in vars(self) and (self.trains or len(vars(self)["past_indices"])):
+            self.method, self.seen, self.departed = None, None, ()  # so its base model can go
+            for twin in self._twins():
+                if twin.seen is not None:
+                    twin.departed = (self,)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Transformers' loader makes a parameter of whatever is no buffer.
