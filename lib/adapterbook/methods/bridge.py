@@ -54,8 +54,6 @@ class AdapterConfig(PeftConfig):
     frozen_modules: list[str] | None = None
     format_version: Count = FORMAT_VERSION
     key: ClassVar[str]
-    #: What a config of format 1 meant by leaving out the fields that came later.
-    format_1: ClassVar[dict[str, Any]] = {}
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -63,7 +61,7 @@ class AdapterConfig(PeftConfig):
         check_fields(self, skip=frozenset(field.name for field in fields(PeftConfig)))
         self.check_kwargs(format_version=self.format_version)
         if self.format_version == 1:
-            vars(self).update(self.format_1, frozen_modules=[], format_version=FORMAT_VERSION)
+            self.frozen_modules, self.format_version = [], FORMAT_VERSION
 
     @classmethod
     def check_kwargs(cls, **saved: Any) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 #: The ridge of the map that follows the features' drift, as a share of their mean variance.
 _RIDGE = 0.3
 #: The covariance is shrunk by this much at one example for each feature, and less with more.
-_SHRINKAGE = 0.1
+_SHRINKAGE = 0.2
 
 
 class Moments(NamedTuple):
@@ -73,7 +73,7 @@ class Moments(NamedTuple):
         covariance = self.scatter.double() / freedom
         # Where no class has two different examples, the distances between classes set the scale.
         variance = covariance.trace() / width + 1e-3 * means.var(0, correction=0).mean() + 1e-12
-        shrinkage = shrinkage or _SHRINKAGE * width / freedom + 1e-3
+        shrinkage = shrinkage or _SHRINKAGE * (width / freedom) ** 1.5 + 1e-3
         rows = torch.linalg.solve(covariance + shrinkage * variance * torch.eye(width), means.T).T
         lengths = (rows * means).sum(1, keepdim=True).sqrt().clamp(min=1e-12)
         rows *= lengths.mean() / lengths

@@ -43,6 +43,8 @@ def export_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
     method = method_of(model)
     if method is None:
         raise InputError("export_lora needs a model made with AdaMSSConfig or SDLoraConfig.")
+    if method.head is not None:
+        method.head.refresh()
     with _unmerged(model):
         config, tensors = _as_lora(method)
     try:

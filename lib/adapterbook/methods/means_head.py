@@ -285,7 +285,8 @@ class MeansHead(GrowingHead):
         if not (self.active and self.by_means) or self.output.transparent:
             return super()._with_loss(forward, inputs)
         if not (self.model.training and torch.is_grad_enabled()):
-            if self.output.fitted.numel() and not self.sample.batches:
+            fitting = getattr(self.method, "collecting", False)
+            if self.output.fitted.numel() and not (self.sample.batches or fitting):
                 self._check_fitted(self._adapted())
             return super()._with_loss(forward, inputs)
         if not self.sample.batches:

@@ -158,8 +158,8 @@ class PFDUpdate(Update):
         self.source = name
         #: Features of the step under way, which join the mean when it ends.
         self.pending: list[Tensor] = []
-        #: How far the tokens of the latest prompts lay from their means.
-        self.spread = like.new_zeros(())
+        #: How far a pending prompt's tokens lie from their mean, at most.
+        self.spread = torch.zeros(())
 
     def fresh_block(self, config: PFDConfig, rank: int) -> Block:
         """Return a block that adds nothing and has seen nothing."""
@@ -231,22 +231,26 @@ class PFDUpdate(Update):
 
     def _offer(self, y: Tensor, features: Tensor, call: pfd_calls.Call) -> None:
         """Hold features back until a gradient shows that their examples are being trained on."""
-        call.features[self.name] = features
+        spread = self.spread
         if self.method.config.noise and call.tokens is not None:
-            squares = call.pool(y.detach().norm(dim=-1, keepdim=True).float() ** 2, self.name)
+            squares = call.pool(precise(y.detach()).norm(dim=-1, keepdim=True) ** 2, self.name)
             lengths = y.shape[1] if call.mask is None else call.mask.sum(1).to(y.device)
             spreads = squares[:, 0] - features.square().sum(1) * (1 - 1 / lengths)
-            self.spread = spreads.where(spreads.isfinite(), 0).mean().clamp(min=0).sqrt()
+            spread = spreads.where(spreads.isfinite(), 0).max().clamp(min=0).sqrt()
+        call.features[self.name] = features, spread
         if self.method.collecting:
             self._accept(call)
-        elif self.A.grad is None:  # the last gradients were thrown away, if no step took them
-            self.pending = []
+        elif self.pending and self.A.grad is None:  # their gradients were thrown away
+            self.method.drop_pending()
 
     def _accept(self, call: pfd_calls.Call) -> None:
-        if (features := call.features.pop(self.name, None)) is not None:
-            self.pending.append(features)
-            if self is self.method.routers[0] and self.method.config.noise:
-                self.method.mark(call)
+        if (offered := call.features.pop(self.name, None)) is None:
+            return
+        self.pending.append(offered[0])
+        if self.method.config.noise and call.tokens is not None:
+            self.spread = torch.maximum(offered[1], self.spread)
+            if self is self.method.routers[0]:
+                self.method.marks += pfd_noise.mark_prompts(call.tokens, call.mask)
 
     def _weigh(self, features: Tensor, call: pfd_calls.Call) -> Tensor:
         """Return the ``(batch, tasks)`` weights of these ``(batch, out)`` features."""
@@ -278,7 +282,6 @@ class PFDUpdate(Update):
     def take_pending(self, task: int) -> Tensor:
         """Return the pending features' count, and their first two moments about the mean."""
         gaps = torch.cat([self.means[:0], *self.pending]) - self.means[task]
-        self.pending = []
         finite = gaps.isfinite().all(1, keepdim=True)
         gaps = gaps.where(finite, 0)
         return torch.cat([finite.sum(0).to(gaps), gaps.sum(0), gaps.square().sum(0)])
@@ -337,10 +340,11 @@ class PFD(Method):
     def on_any_step(self) -> None:
         self.absorb(-1)
 
-    def mark(self, call: pfd_calls.Call) -> None:
-        """Note the prompts of a call whose features are pending."""
-        if call.tokens is not None:
-            self.marks += pfd_noise.mark_prompts(call.tokens, call.mask)
+    def drop_pending(self) -> None:
+        """Forget the examples that have not joined the means yet."""
+        self.marks = []
+        for router in self.routers:
+            router.pending, router.spread = [], torch.zeros(())
 
     def check_means(self, learning: bool) -> None:
         """Refuse to route while a trained task could never be chosen."""
@@ -368,7 +372,7 @@ class PFD(Method):
             router.absorb(part, task)
         if self.config.noise:
             pfd_noise.cover(self.secret, self.routers, task, self.marks, self.config.noise)
-        self.marks = []
+        self.drop_pending()
 
     def next_task(self, rank: int | None) -> None:
         for update in self.updates.values():

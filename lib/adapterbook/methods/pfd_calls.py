@@ -40,9 +40,9 @@ class Call:
     length: int | None = None
     batch: int | None = None
     base_only: bool = False
-    #: Its tokens or their embeddings, and by layer the features that await a gradient.
+    #: Its tokens or their embeddings, and by layer the features and spread that await a gradient.
     tokens: Tensor | None = None
-    features: dict[str, Tensor] = field(default_factory=dict)
+    features: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def pool(self, y: Tensor, name: str, largest: bool = False) -> Tensor:
         """Average a layer's output over each example's prompt, or take its ``largest`` values."""

@@ -41,6 +41,7 @@ def uncover(secret: dict[str, Any], routers: list[Any], task: int) -> None:
             router.means[task], router.variances[task] = mean, variance
     else:  # what is there already, perhaps from a file, keeps the noise that it has
         secret["table"] = torch.zeros(_SLOTS, dtype=torch.long)
+        secret["spreads"] = torch.zeros(len(routers))
         secret["count"] = int(routers[0].counts[task])
         secret["noise"] = [router.noise[task].clone() for router in routers]
 
@@ -53,6 +54,7 @@ def cover(secret: dict[str, Any], routers: list[Any], task: int, marks: Any, siz
     marks, like = torch.tensor(marks, dtype=torch.long), routers[0].means
     table = secret["table"].cpu().scatter_reduce(0, marks // _LENGTHS % _SLOTS, marks, "amax")
     spreads = torch.stack([router.spread.to(like) for router in routers])
+    spreads = torch.maximum(spreads, secret["spreads"].to(like))
     if distributed():
         dist.all_reduce(table := table.to(like.device), dist.ReduceOp.MAX)
         dist.all_reduce(spreads, dist.ReduceOp.MAX)
@@ -67,4 +69,4 @@ def cover(secret: dict[str, Any], routers: list[Any], task: int, marks: Any, siz
         router.noise[task] = noise.square().sum() + older**2 * before.to(mean)
         if len(variance):  # those of a few prompts would show how these differ
             variance.copy_(variance.where(scale**2 < 0.01 * variance.mean(), variance.mean()))
-    secret.update(table=table, exact=exact, shown=routers[0].means[task].clone())
+    secret.update(table=table, spreads=spreads, exact=exact, shown=routers[0].means[task].clone())

@@ -44,13 +44,12 @@ def fit_routes(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int
     """Replace the means by which a task is routed, by those of one pass in eval mode."""
     pfd = pfd_of(model)
     task = _index(pfd, task)
-    for router in pfd.routers:
-        router.pending = []
+    pfd.drop_pending()
     modes, device = {module: module.training for module in model.modules()}, pfd.first.A.device
     reads_all = not getattr(getattr(pfd.model, "config", None), "is_encoder_decoder", False)
     read = model if reads_all else prompt_reader(pfd.model)  # a decoder keeps no means
     model.eval()
-    pfd.collecting, pfd.marks = True, []
+    pfd.collecting = True
     try:
         # A block that has no means yet cannot be found by them.
         with routing(model, None if pfd.routers[0].counts[task] else task):
@@ -65,8 +64,7 @@ def fit_routes(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int
         pfd.absorb(task)
     finally:
         pfd.collecting = False
-        for router in pfd.routers:
-            router.pending = []
+        pfd.drop_pending()
         for module, training in modes.items():
             module.training = training
 

@@ -186,7 +186,8 @@ def _after_any_step(optimizer: Any, *_: Any) -> None:
         if _holds(optimizer, method):
             IN_TRAINING.discard(method)
             method.ran_in_train_mode = False
-            method.on_any_step()
+            if not getattr(optimizer, "found_inf", False):
+                method.on_any_step()
 
 
 register_optimizer_step_pre_hook(_before_any_step)
