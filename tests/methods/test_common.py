@@ -110,15 +110,14 @@ def test_merging_keeps_outputs_and_unmerging_restores_weights(method, kind):
 
 
 @mergeable
-def test_a_bf16_merge_reports_its_loss_and_an_fp32_merge_has_none(method, recwarn):
+def test_merging_into_a_bf16_base_keeps_an_update_that_bf16_would_round_away(method, tmp_path):
     torch.manual_seed(0)
-    model = get_peft_model(tiny.base("llama").bfloat16(), CONFIGS[method]())
-    tiny.disturb(model, size=2e-4)
-    with pytest.warns(UserWarning, match=r"lost \d+% of the update"):
-        copy.deepcopy(model).merge_and_unload()
-    expected = logits(model.float(), "llama")
-    assert_close(logits(model.merge_and_unload(), "llama"), expected)
-    assert not [w for w in recwarn if "lost" in str(w.message)]
+    (base := tiny.base("llama").bfloat16()).save_pretrained(tmp_path)
+    model = get_peft_model(type(base).from_pretrained(tmp_path), CONFIGS[method]())
+    expected = logits(copy.deepcopy(tiny.disturb(model, size=2e-4)).float(), "llama")
+    (merged := model.merge_and_unload()).save_pretrained(tmp_path)
+    for plain in (merged, type(merged).from_pretrained(tmp_path)):
+        assert_close(logits(plain, "llama"), expected)
 
 
 @every_method
@@ -172,7 +171,9 @@ def test_checkpointing_changes_no_gradient(method, kind, reentrant, when, tmp_pa
     expected = tiny.gradients(model, *batches)
     assert expected.keys() == tiny.trainable(model).keys()
     assert_close(tiny.gradients(checkpointed, *batches), expected)
-    assert_close(checkpointed.state_dict(), model.state_dict())
+    for each in (checkpointed, model):
+        tiny.train(each, kind, 1)
+    assert_close(*([u.state_dict() for u in tiny.updates(m)] for m in (checkpointed, model)))
 
 
 @mergeable
@@ -223,13 +224,13 @@ def test_damaged_adapters_are_refused(method, tmp_path):
     refuses("adapter_model.safetensors is cut short")
     shape = next(key for key in tensors if key.endswith(".shape"))
     save_file({**tensors, shape: tensors[shape] + 1}, weights)
-    refuses(r"shape = \[17, 17\], not \[16, 16\]")
+    refuses(r"of shape \[17, 17\], not \[16, 16\]")
     save_file({key: value for key, value in tensors.items() if key != shape}, weights)
     refuses("it lacks .*shape")
     weights.rename(tmp_path / "adapter_model.bin")
     refuses("pickle")
     weights.write_bytes(whole)
-    config.write_text(json.dumps({**json.loads(config.read_text()), "format_version": 2}))
+    config.write_text(json.dumps({**json.loads(config.read_text()), "format_version": 3}))
     refuses("newer format. Upgrade")
 
 
@@ -344,6 +345,7 @@ FIELDS = {
             {"distill": True, "distill_threshold": 1, "reset_alpha": False},
         ),
         "mask_old_classes": False,
+        "head": "random",
     },
     "pfd": {
         "r": 3,
@@ -355,18 +357,21 @@ FIELDS = {
         "layers": [0],
         "features": "base",
         "detach_old": True,
+        "noise": 0,
+        "head": "random",
     },
 }
 
 
 @cache
-def trained_logits(method, options):
-    model, classes = tiny.adapted(method, "vit", tasks=2, **json.loads(options)), (0, 3)
+def trained_logits(method, kind, options):
+    model, classes = tiny.adapted(method, kind, tasks=2, **json.loads(options)), (0, 3)
     if method in CONTINUAL:
+        tiny.train(model, kind, 1)
         ab.next_task(model, new_classes=2)
         classes = (3, 5)
-    tiny.train(model, "vit", 10, classes=classes)
-    return logits(model, "vit")
+    tiny.train(model, kind, 10, classes=classes)
+    return logits(model, kind)
 
 
 @pytest.mark.parametrize(
@@ -376,5 +381,6 @@ def trained_logits(method, options):
 def test_every_option_has_an_effect(method, field):
     entry = FIELDS[method][field]
     value, needed = entry if isinstance(entry, tuple) else (entry, {})
-    results = [trained_logits(method, json.dumps(o)) for o in (needed, {**needed, field: value})]
+    kind, both = "roberta" if field == "noise" else "vit", (needed, {**needed, field: value})
+    results = [trained_logits(method, kind, json.dumps(options)) for options in both]
     assert not torch.allclose(*results, atol=1e-5)

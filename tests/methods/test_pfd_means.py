@@ -46,12 +46,12 @@ def test_a_value_that_is_not_finite_never_reaches_the_means():
 def writer():
     torch.manual_seed(0)
     size = {"hidden_size": 256, "intermediate_size": 32, "num_attention_heads": 2}
-    return tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=2000, num_hidden_layers=1, **size)).eval()
+    return tf.LlamaForCausalLM(tf.LlamaConfig(vocab_size=30000, num_hidden_layers=1, **size)).eval()
 
 
 def prompts(task, count=2, seed=0):
     """Four tokens that a task's prompts share, and four of each prompt's own."""
-    own = torch.randint(100, 2000, (count, 4), generator=torch.Generator().manual_seed(seed + task))
+    own = torch.randint(100, 30000, (count, 4), generator=torch.Generator().manual_seed(seed + task))
     return torch.cat([torch.arange(4).expand(count, 4) + 4 * task, own], dim=1)
 
 

@@ -190,6 +190,8 @@ class Tuner(BaseTuner):
     def _create_and_replace(
         self, config: Any, adapter_name: str, target: Any, name: str, parent: Any, current_key: str
     ) -> None:
+        if current_key not in self.methods[adapter_name].updates:
+            return  # PEFT matches a target by its ending
         if not isinstance(target, AdaptedLayer):
             setattr(parent, name, target := AdaptedLayer(target))
         target.ab_update[adapter_name] = self.methods[adapter_name].updates[current_key]

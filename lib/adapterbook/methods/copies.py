@@ -88,7 +88,7 @@ class Copyable(Update):
         return [each for each in live if each.values.shape == self.values.shape]
 
     def _changed(self) -> bool:
-        if (seen := self.seen) is None:
+        if (seen := self.seen) is None or self.values.is_meta:  # as when it is offloaded
             return False
         pairs = ((seen[name], getattr(self, name)) for name in ("values", "indices"))
         return not all(torch.equal(old.to(new), new) for old, new in pairs)

@@ -70,7 +70,7 @@ class PFDConfig(AdapterConfig):
     layers: list[Index] | None = None
     features: Literal["adapted", "base"] = "adapted"
     detach_old: bool = False
-    noise: NonNegative = 0.6
+    noise: NonNegative = 1.0
     head: Literal["means", "random"] = "means"
 
 

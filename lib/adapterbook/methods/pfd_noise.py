@@ -1,9 +1,9 @@
 r"""Noise that keeps a task's prompts from being read out of its means.
 
-An early layer's mean is a sum of the known features of the prompts' tokens, so a sparse solver
+The first block's mean is a sum of the known features of the prompts' tokens, so a sparse solver
 finds those tokens. One of :math:`M` tokens moves the mean by about :math:`r / M`, where :math:`r`
 is the tokens' spread. Each coordinate gets noise of that size, which hides a token and fades as the
-data grows. A repeated prompt counts once.
+data grows. Later blocks, whose features depend on context, get half. A repeated prompt counts once.
 """
 
 import hashlib
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from adapterbook.methods.base import distributed
+from adapterbook.methods.targets import block_of
 
 #: Distinct prompts are counted in a table of this many slots. Past that, the noise stays as it is.
 _SLOTS = 4096
@@ -61,7 +62,9 @@ def cover(secret: dict[str, Any], routers: list[Any], task: int, marks: Any, siz
     tokens, stream = int((table % _LENGTHS).sum()), torch.Generator().manual_seed(_digest(table))
     older = secret["count"] / max(1, int(routers[0].counts[task]))
     exact = [(router.means[task].clone(), router.variances[task].clone()) for router in routers]
-    scales = size * spreads * ((1 - older) / tokens if tokens else 0)
+    first = block_of(routers[0].name)
+    sizes = like.new_tensor([size if block_of(r.name) == first else size / 2 for r in routers])
+    scales = sizes * spreads * ((1 - older) / tokens if tokens else 0)
     for router, scale, before in zip(routers, scales, secret["noise"], strict=True):
         mean, variance = router.means[task], router.variances[task]
         noise = torch.randn(len(mean), generator=stream).to(mean) * scale.to(mean)
