@@ -1,10 +1,9 @@
 """Building the book's HTML, and copying the book out of the package."""
 
 import re
-import shutil
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,9 +13,10 @@ from nbformat import NotebookNode
 from adapterbook.errors import InputError
 from adapterbook.report import claims, overview
 from adapterbook.runs import stored
-from adapterbook.runs.files import parse_yaml
+from adapterbook.runs.files import parse_yaml, read_text, write_whole
 from adapterbook.runs.places import PACKAGED, PARTS, book_root, own_folder, shipped
 from adapterbook.runs.settings import merged
+from adapterbook.runs.written import Written
 
 _IGNORED = "/_build/\n/_runs/\n.ipynb_checkpoints/\n"
 
@@ -32,29 +32,35 @@ def _files(root: Path) -> list[Path]:
     return [name for name in names if not any(p.startswith((".", "__")) for p in name.parts)]
 
 
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
-
-
 def _config(root: Path, notebooks: Mapping[Path, NotebookNode]) -> str:
     """Return ``_config.yml``, with the notebooks' verdicts as substitutions for any page to use."""
-    toc, path = (root / "_toc.yml").read_text(encoding="utf-8-sig"), root / "_config.yml"
+    toc, path = read_text(root / "_toc.yml"), root / "_config.yml"
     shown = re.findall(r"^[ -]*file: (\S+?)(?:\.ipynb)?\s", f"{toc}\n", re.MULTILINE)
     pages = {
         name.as_posix(): stored.title(notebook) or name.stem
         for name, notebook in notebooks.items()
         if name.with_suffix("").as_posix() in shown
     }
-    config = parse_yaml(path.read_text(encoding="utf-8-sig"), path)
+    config = parse_yaml(read_text(path), path)
+    for file, content in ((path, config or {}), (root / "_toc.yml", parse_yaml(toc, "_toc.yml"))):
+        if not isinstance(content, dict):
+            raise InputError(f"{file} must hold names and values. Restore it.")
     texts = overview.substitutions(claims.verdicts(notebooks), pages)
     return yaml.safe_dump(merged(config or {}, {"parse": {"myst_substitutions": texts}}))
 
 
-def build(results_dir: str | Path | None = None) -> Path:
+def _reason(log: str) -> str:
+    """Return Jupyter Book's warnings, and the errors of its tracebacks without their frames."""
+    warnings, _, rest = log.partition("Traceback (most recent")
+    errors = re.findall(r"^[\w.]+(?:Error|Exception|Malformed\w*): .+", rest, re.MULTILINE)
+    return warnings.strip() or "\n".join(errors or rest.splitlines()[-3:])
+
+
+def build(results_dir: str | Path | None = None, say: Callable[[str], None] = print) -> Path:
     """Build the HTML from the notebooks as last executed, and return its front page.
 
-    Warnings are errors. A failed build leaves the previous HTML in place.
+    Warnings are errors. A failed build leaves the previous HTML in place. Files that the user has
+    added to it or changed are kept, and ``say`` takes a line on each of the latter.
     """
     root = book_root()
     notebooks = stored.current(root, own_folder(root, results_dir))
@@ -72,8 +78,8 @@ def build(results_dir: str | Path | None = None) -> Path:
             if name in notebooks:
                 stored.write(notebooks[name], source / name)
             elif not name.is_relative_to("book/results"):
-                _copy(root / name, source / name)
-        (source / "_config.yml").write_text(_config(root, notebooks), encoding="utf-8")
+                write_whole(source / name, (root / name).read_bytes())
+        write_whole(source / "_config.yml", _config(root, notebooks))
         jupyter_book = [
             sys.executable,
             "-P",
@@ -86,11 +92,14 @@ def build(results_dir: str | Path | None = None) -> Path:
         )
         html = source / "_build" / "html"
         if done.returncode or not (html / "index.html").is_file():
-            report = (done.stderr.split("Traceback (most recent")[0].strip()) or done.stderr
-            report = (report or done.stdout).replace(str(source), str(root))
+            report = _reason(done.stderr or done.stdout).replace(str(source), str(root))
             raise BuildFailed(f"The book did not build:\n{report}")
-        shutil.rmtree(output / "html", ignore_errors=True)
-        shutil.move(html, output / "html")
+        files = (path for path in html.rglob("*") if path.is_file())
+        pages = {path.relative_to(html.parent).as_posix(): path for path in files}
+        with Written(output, say) as written:
+            for page, path in pages.items():
+                written.put(page, path.read_bytes())
+            written.prune(pages)
     return output / "html" / "index.html"
 
 
@@ -105,7 +114,7 @@ def init(folder: Path) -> tuple[list[Path], list[Path]]:
     kept = [name for name in names if (folder / name).exists() or (folder / name).is_symlink()]
     written = [name for name in names if name not in kept]
     for name in written:
-        _copy(source / name, folder / name)
+        write_whole(folder / name, (source / name).read_bytes())
     if not (folder / ".gitignore").exists():
-        (folder / ".gitignore").write_text(_IGNORED)
+        write_whole(folder / ".gitignore", _IGNORED)
     return written, kept

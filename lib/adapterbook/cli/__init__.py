@@ -1,8 +1,10 @@
 """The command line. Each command imports what it needs, so that ``--help`` is instant."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -71,9 +73,11 @@ def run(
 ) -> None:
     """Execute chapters, training the runs that are not on record."""
     from adapterbook.runs.chapters import run_chapters
+    from adapterbook.runs.launchers import refuse_launcher
     from adapterbook.runs.parameters import interpret
     from adapterbook.runs.session import Session
 
+    refuse_launcher()
     if publish and dry_run:
         raise InputError("A dry run has nothing to publish. Leave out --publish or --dry-run.")
     parameters = {k: interpret(k, v) for k, v in _pairs(parameter, "-p NAME VALUE").items()}
@@ -89,7 +93,7 @@ def build(results_dir: ResultsDir = None) -> None:
     """Build the HTML in _build/html, with your executed notebooks where there are any."""
     from adapterbook import book
 
-    print(book.build(results_dir))
+    print(book.build(results_dir, say=partial(typer.echo, err=True)))
 
 
 @app.command()
@@ -115,11 +119,13 @@ def verify(
     results_dir: ResultsDir = None,
 ) -> None:
     """Retrain stored runs, picked at random, and compare. Exits with 1 if any differs."""
+    from adapterbook.runs.launchers import refuse_launcher
     from adapterbook.runs.runner import describe
     from adapterbook.runs.session import Session
     from adapterbook.runs.store import Store
     from adapterbook.runs.verify import verify
 
+    refuse_launcher()
     checks = verify(Store.open(results_dir), sample, tolerance, Session(workers=workers))
     for check in checks:
         print(f"{'DIFFERS' if check.differences else 'matches'}  {describe(check.record.spec)}")
@@ -166,10 +172,22 @@ def _join_parameters(words: Sequence[str]) -> list[str]:
     return joined
 
 
+def _flush() -> None:
+    """Send on what was printed. Python would otherwise meet a failure only as it exits."""
+    try:
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        raise OSError(error.errno, error.strerror, "standard output") from None
+
+
 def main(words: Sequence[str] | None = None) -> None:
     """Run a command. Bad input exits with 2, and a failed run or build with 1."""
     try:
-        app(_join_parameters(sys.argv[1:] if words is None else words), prog_name="adapterbook")
+        try:
+            app(_join_parameters(sys.argv[1:] if words is None else words), prog_name="adapterbook")
+        finally:
+            _flush()
     except InputError as error:
         print(f"Error: {error}", file=sys.stderr)
         sys.exit(2)

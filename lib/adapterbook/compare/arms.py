@@ -1,10 +1,12 @@
 """What is compared: the default models, the methods, and where each method's rates lie."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterbook.data.task import Kind
+from adapterbook.data.hashing import cells
+from adapterbook.data.task import Kind, Task
 from adapterbook.errors import InputError, unknown
 from adapterbook.report.style import title
 
@@ -16,6 +18,11 @@ MODELS: dict[Kind, tuple[str, str]] = {
     "image_classification": ("facebook/dinov2-small", "tiny/dinov2"),
     "generation": ("google-t5/t5-small", "tiny/t5"),
 }
+#: In their place, for text that they have no tokens for.
+_ANY_SCRIPT = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+_ANY_ANSWER = "HuggingFaceTB/SmolLM2-135M"
+_OTHER_SCRIPT = re.compile(r"[^\W\d\x00-\u024f\u1e00-\u1eff]")
+_NOT_IN_T5 = re.compile(r"[\n{}<\\^~`]|[^\W\d\x00-\x7fàáâäçèéêîóôöùûüßășşțţÄÉÎÖÜ]")
 #: The methods that leave the model as it is.
 CONTROLS = ("frozen", "class_means")
 _RATIO = 3.0  # between neighbours on a grid
@@ -59,6 +66,25 @@ class Traits:
     resizable: bool = True
     #: Multiplies every rate.
     caution: float = 1.0
+
+
+def default_model(tasks: Sequence[Task], smoke: bool) -> str:
+    """Return a small model that can read the data's texts, and write its answers."""
+    kind = tasks[0].kind
+    if smoke or kind == "image_classification":
+        return MODELS[kind][smoke]
+
+    def column(name: str) -> list[str]:
+        having = (task.train for task in tasks if name in task.train.column_names)
+        return [text for rows in having for text in cells(rows, name)]
+
+    texts = column("text") + column("text_pair")
+    foreign = sum(4 * len(_OTHER_SCRIPT.findall(text)) > len(text) for text in texts)
+    answers = column("answer")
+    unwritable = sum(bool(_NOT_IN_T5.search(answer.strip())) for answer in answers)
+    if foreign > len(texts) / 20 or unwritable > len(answers) / 20:
+        return _ANY_ANSWER if kind == "generation" else _ANY_SCRIPT
+    return MODELS[kind][0]
 
 
 def choose(asked: str | Sequence[str] | None, kind: Kind, sequence: bool) -> tuple[str, ...]:

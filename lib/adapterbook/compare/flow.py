@@ -1,6 +1,5 @@
 """A comparison from end to end."""
 
-import hashlib
 import math
 import os
 import re
@@ -10,14 +9,14 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from adapterbook.compare import account, arms, demo, outputs, trials
-from adapterbook.compare.page import write_report
 from adapterbook.compare.plan import Plan, Planner, Request
 from adapterbook.compare.result import Comparison
 from adapterbook.data import user
 from adapterbook.data.hashing import describe, short_hash
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.files import validated
+from adapterbook.runs.files import file_hash, validated
+from adapterbook.runs.launchers import refuse_launcher
 from adapterbook.runs.machine import gpus, slots
 from adapterbook.runs.parameters import check_injected, interpret
 from adapterbook.runs.places import book_root, own_folder
@@ -25,7 +24,9 @@ from adapterbook.runs.progress import duration, in_kernel
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.session import Session
 from adapterbook.runs.settings import SCALES
+from adapterbook.runs.spec import Spec
 from adapterbook.runs.store import Store
+from adapterbook.runs.written import Written
 
 #: The default plan is made for about so many minutes of the default model on two cores.
 MINUTES = 8
@@ -71,6 +72,7 @@ def compare(
             anything else that would be overwritten.
     """
     check_injected()
+    refuse_launcher()
     scale, fresh = scale or "cpu", bool(interpret("fresh", fresh))
     if scale not in SCALES:
         raise unknown("scale", scale, SCALES)
@@ -89,7 +91,7 @@ def compare(
     if device in (None, "auto"):
         on_cpu = scale == "smoke" or (as_printed and scale == "cpu") or not gpus()
         device = "cpu" if on_cpu else "cuda"
-    model, weights = _model(str(model or arms.MODELS[kind][scale == "smoke"]))
+    model, weights = _model(str(model or arms.default_model(tasks, scale == "smoke")))
     asked = {
         "data": short_hash([kind, describe(tasks)]),
         "methods": arms.choose(methods, kind, len(tasks) > 1),
@@ -108,13 +110,31 @@ def compare(
         say(line)
     if plan.seconds is not None:
         say(f"Estimated time: {duration(plan.seconds)} in all. If stopped, run it again to go on.")
-    found = trials.run(plan, plan.prepare(tasks, folder / "data"), len(tasks), runner)
-    result = Comparison(name, folder, summary, plan, found)
-    if not session.dry_run:
-        outputs.write_table(result)
-        outputs.write_adapters(result, tasks, store)
-        write_report(result)
+    with Written(folder, say) as written:
+        specs = plan.prepare(tasks, written)
+    while True:
+        result = Comparison(
+            name, folder, summary, plan, trials.run(plan, specs, len(tasks), runner)
+        )
+        if session.dry_run:
+            return result
+        if not (lost := _lost(result, store)):
+            break
+        say(f"Training {len(lost)} run(s) again, whose weights are missing or damaged.")
+        runner.run(lost, "Weights", weights=True)  # on another machine, the winner may change
+    with Written(folder, say) as written:
+        outputs.write(result, tasks, store, written)
     return result
+
+
+def _lost(result: Comparison, store: Store) -> list[Spec]:
+    """List the runs to keep that have no sound weights. The book's own never had any here."""
+    return [
+        record.spec
+        for place, record in result.saved.items()
+        if store.but(book=None).locate(record.spec.key)
+        and not (store.has_weights(record.spec) or result.holds(place))
+    ]
 
 
 def _read(data: str | Path | None, given: dict[str, Any]) -> tuple[str, list[Task], dict[str, Any]]:
@@ -125,7 +145,8 @@ def _read(data: str | Path | None, given: dict[str, Any]) -> tuple[str, list[Tas
     given = {k: str(v) if k.endswith("column") else v for k, v in given.items() if v is not None}
     options = user.Options(**given)
     if data is not None:
-        return Path(os.path.abspath(data)).name, *user.load(data, options)
+        name = Path(os.path.abspath(data)).name.encode(errors="replace").decode()
+        return name, *user.load(data, options)
     with TemporaryDirectory() as scratch:
         tasks, summary = user.load(demo.write_digits(Path(scratch)), options)
         for row in summary["head"]:
@@ -138,10 +159,7 @@ def _model(name: str) -> tuple[str, str | None]:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return name, None
-    digests = []
-    for path in sorted(folder.glob("*.safetensors")):
-        with path.open("rb") as file:
-            digests.append(hashlib.file_digest(file, "sha256").hexdigest())
+    digests = [file_hash(path) for path in sorted(folder.glob("*.safetensors"))]
     return str(folder.resolve()), short_hash(digests)
 
 
@@ -196,6 +214,6 @@ def _recorded(plan: Plan, tasks: list[Task], runner: Runner) -> bool:
     if runner.store.book is None or runner.fresh:
         return False
     with TemporaryDirectory() as scratch:
-        specs = plan.prepare(tasks, Path(scratch))
+        specs = plan.prepare(tasks, Written(Path(scratch), print))
     trial = specs["lora"].but(training=specs["lora"].training.but(lr=plan.rates["lora"][0]))
     return runner.store.locate(trial.key) is not None

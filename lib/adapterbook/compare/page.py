@@ -9,7 +9,6 @@ from adapterbook.compare import account
 from adapterbook.compare.advice import luck, scored_rows
 from adapterbook.compare.result import Comparison
 from adapterbook.report import title
-from adapterbook.runs.files import write_whole
 
 _PAGE = """\
 <!doctype html>
@@ -112,11 +111,11 @@ Made by adapterbook {{ version }}.</p>
 """
 
 
-def write_report(result: Comparison) -> None:
-    """Write the page. Every value is escaped."""
+def report(result: Comparison) -> str:
+    """Return the page. Every value is escaped."""
     jinja = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     best = result.saved.get("adapter")
-    page = jinja.from_string(_PAGE).render(
+    return jinja.from_string(_PAGE).render(
         result=result,
         table=result.table(),
         best=best,
@@ -129,4 +128,3 @@ def write_report(result: Comparison) -> None:
         title=title,
         version=__version__,
     )
-    write_whole(result.folder / "report.html", page)

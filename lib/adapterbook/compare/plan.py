@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal, Self
 
 from adapterbook.compare import arms
@@ -14,8 +15,9 @@ from adapterbook.data.cutting import sample
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs import Data, Method, Spec, Training
-from adapterbook.runs.files import check_format, layout, validated, write_whole
+from adapterbook.runs.files import check_format, layout, validated, write_whole, writing
 from adapterbook.runs.spec import Frozen
+from adapterbook.runs.written import Written
 
 FORMAT = 1
 FILE = "plan.json"
@@ -67,6 +69,8 @@ class Plan(Frozen):
             raise InputError(f"{path} is damaged, or is not a plan. {remedy}.") from None
         check_format(version, FORMAT, path)
         plan = validated(cls, fields, f"{path} is damaged")
+        if "lora" not in plan.rates or not set(plan.rates) <= set(plan.specs):
+            raise InputError(f"{path} is damaged. {remedy}.")
         if changed := [name for name, value in plan.request if value != getattr(request, name)]:
             was = plan.request.model_dump(mode="json", exclude={"data", "weights"})
             parts = (f"{name} (was {was[name]})" if name in was else name for name in changed)
@@ -80,11 +84,15 @@ class Plan(Frozen):
         """Store the plan."""
         write_whole(folder / FILE, layout(self.model_dump(mode="json")) + "\n")
 
-    def prepare(self, tasks: Sequence[Task], folder: Path) -> dict[str, Spec]:
-        """Write the rows that the runs use into ``folder``, and return specs that read them."""
-        data = self.specs["lora"].data
+    def prepare(self, tasks: Sequence[Task], folder: Written) -> dict[str, Spec]:
+        """Write the rows that the runs use into ``data``, and return specs that read them."""
+        data, target = self.specs["lora"].data, folder.folder / "data"
         used = [sample(task, None, data.max_train, data.max_eval, 0) for task in tasks]
-        data = data.but(name=prepared.save(used, folder), folder=str(folder))
+        with TemporaryDirectory(prefix=".data-", dir=folder.folder) as draft:
+            with writing(target):
+                data = data.but(name=prepared.save(used, Path(draft)), folder=str(target))
+            for path in sorted(Path(draft).iterdir()):
+                folder.put(f"data/{path.name}", path.read_bytes(), stays=False)
         return {name: spec.but(data=data) for name, spec in self.specs.items()}
 
 

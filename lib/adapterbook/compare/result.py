@@ -26,6 +26,7 @@ from adapterbook.compare.plan import Plan
 from adapterbook.compare.trials import Trials
 from adapterbook.report import Estimate, title
 from adapterbook.runs import Record, Spec
+from adapterbook.runs.files import damaged
 
 if TYPE_CHECKING:
     from adapterbook.compare.figures import Picture
@@ -46,6 +47,14 @@ inputs = {inputs}
 print(predict(adapter, inputs))
 """
 _METRICS = {"pearson": "Pearson correlation x 100", "rouge_l": "Rouge-L"}
+
+
+def run_in(adapter: Path) -> str | None:
+    """Return the key of the run that left an adapter, if that can be read."""
+    try:
+        return Spec(**json.loads((adapter / "run.json").read_bytes())["spec"]).key
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
 
 
 @dataclass(frozen=True)
@@ -155,9 +164,13 @@ class Comparison:
     @property
     def has_adapter(self) -> bool:
         """Whether the winner's weights are in the folder. The book keeps only its records."""
-        about = self.folder / "adapter" / "run.json"
-        held = about.is_file() and Spec(**json.loads(about.read_bytes())["spec"]).key
-        return self.winner is not None and held == self.saved["adapter"].spec.key
+        return self.winner is not None and self.holds("adapter")
+
+    def holds(self, place: str) -> bool:
+        """Say whether one of the ``saved`` runs lies in its folder, undamaged."""
+        folder = self.folder / place
+        files = (folder / name for name in ("adapter_config.json", "adapter_model.safetensors"))
+        return run_in(folder) == self.saved[place].spec.key and not damaged(files)
 
     def loading(self) -> str:
         """Return lines of Python that, run in the working directory, load the saved adapter."""

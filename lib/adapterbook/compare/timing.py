@@ -19,7 +19,7 @@ from adapterbook.runs.machine import thread_limits
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import models, process
 from adapterbook.runs.training.encoding import Examples
-from adapterbook.runs.training.learner import Learner, Problem
+from adapterbook.runs.training.learner import Diverged, Learner, Problem
 
 _POOL = 200  # rows from which typical ones are picked
 _BATCHES = 3  # timed, after one that warms up
@@ -58,7 +58,13 @@ def measure(specs: Mapping[str, Spec], task: Task, tokens: float, workers: int) 
         workers: How many runs there will be at a time.
     """
     with _as_a_worker():
-        train, score = _example_seconds(specs["lora"], task)
+        try:
+            train, score = _example_seconds(specs["lora"], task)
+        except Diverged:
+            raise InputError(
+                f"{specs['lora'].model} outputs NaN or infinity before any training. "
+                "Restore its weights and config.json, or choose another --model."
+            ) from None
         plain = _build_seconds(specs["lora"], task)
         setup = dict.fromkeys(specs, plain + _OVERHEAD)
         for name, times in (("lift", _SELECTIONS), ("adamss", 1)):

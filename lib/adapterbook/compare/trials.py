@@ -5,14 +5,9 @@ from dataclasses import dataclass, field
 
 from adapterbook.compare.effort import TUNED_TASKS
 from adapterbook.compare.plan import Plan
-from adapterbook.errors import InputError
-from adapterbook.runs import Outcome, Record, RunsFailed, Spec, Tuning
-from adapterbook.runs.job import Job
-from adapterbook.runs.runner import Runner
+from adapterbook.runs import Record, Spec, Tuning
+from adapterbook.runs.runner import Runner, raise_for
 from adapterbook.runs.tuning import tune
-
-#: Stands in for a run that left no record. It has no score, and is never stored.
-_NOTHING = Outcome(status="diverged", metric="", train_seconds=0, seconds=0, peak_memory_bytes=0)
 
 
 @dataclass
@@ -39,19 +34,16 @@ def run(plan: Plan, specs: Mapping[str, Spec], tasks: int, runner: Runner) -> Tr
     trials = Trials()
 
     def gather(batch: list[Spec], stage: str = "Tuning") -> list[Record]:
-        try:
-            return runner.run(batch, stage)
-        except (InputError, RunsFailed):
-            jobs = [Job(spec=spec, store=runner.store, fresh=runner.fresh) for spec in batch]
-            failed = {job.spec.key: job.failure()[0] for job in jobs if not job.done()}
-            # A damaged record stops the batch before it starts, and is raised again here.
-            found = {j.spec.key: runner.store.get(j.spec) for j in jobs if j.spec.key not in failed}
-            if not (found or started):  # nothing works, so the cause is not one method
-                raise
-            trials.errors |= failed
-            return [found.get(spec.key) or Record(spec=spec, outcome=_NOTHING) for spec in batch]
-        finally:
-            started.append(stage)
+        records, failed = runner.attempt(batch, stage)
+        causes = {job.spec.key: job.failure() for job in failed}
+        # If nothing works, or the disk is full, the cause is not one method.
+        hopeless = len(failed) == len(batch) and not started
+        if hopeless or any(cause == "disk" for _, cause in causes.values()):
+            raise_for(failed, len(batch))
+        started.append(stage)
+        trials.errors |= {key: message for key, (message, _) in causes.items()}
+        # Tuning takes the runner's own stand-in for a dry run's, and would stop widening.
+        return [r.but(outcome=r.outcome.but()) if r.spec.key in causes else r for r in records]
 
     started: list[str] = []
     trained = {name: specs[name] for name in plan.rates}

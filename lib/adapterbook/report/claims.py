@@ -1,6 +1,7 @@
 """The papers' claims: a notebook states each verdict, and ``adapterbook claims`` collects them."""
 
 import csv
+import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 from adapterbook.errors import InputError, unknown
 from adapterbook.report.glue import glue
 from adapterbook.report.intervals import Estimate, Expect, signed, verdict
-from adapterbook.runs.files import check_format
+from adapterbook.runs.files import check_format, read_text
 from adapterbook.runs.places import book_root, own_folder
 from adapterbook.runs.settings import SCALES
 
@@ -19,8 +20,11 @@ _MEASURED = ("verdict", "effect", "interval", "seeds", "detectable", "scale")
 
 def questions() -> dict[str, dict[str, str]]:
     """Return each claim's question, primary test and published effect, by id."""
-    with (book_root() / "book" / "claims.csv").open(encoding="utf-8-sig", newline="") as file:
-        return {row.pop("id"): row for row in csv.DictReader(file)}
+    path = book_root() / "book" / "claims.csv"
+    rows = list(csv.DictReader(io.StringIO(read_text(path))))
+    if not rows or any("id" not in row or None in (*row, *row.values()) for row in rows):
+        raise InputError(f"{path} is cut short or damaged. Restore it.")
+    return {row.pop("id"): row for row in rows}
 
 
 def claim(

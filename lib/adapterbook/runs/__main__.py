@@ -81,4 +81,7 @@ def main(mode: str, *arguments: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except OSError:  # not even its log can be written, which the owner will find for itself
+        os._exit(1)

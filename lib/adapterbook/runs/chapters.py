@@ -64,7 +64,7 @@ def run_chapters(
             if publish:  # its only parameter is the device, which is the book's own
                 stored.drop_injected(execution.notebook)
                 stored.clean(execution.notebook)
-            target = notebooks.keep(execution, path, store, smoke=scale == "smoke")
+            target = notebooks.keep(execution, path, store, scale == "smoke", say)
             say(f"Wrote {notebooks.publish(execution, root, path, store) if publish else target}")
         except (InputError, RunsFailed) as error:
             failures[path] = error

@@ -92,6 +92,7 @@ def run_in_workers(jobs: Sequence[Job], workers: int | None, tick: Tick) -> None
     wanted = slots(jobs[0].spec.device, workers, jobs[0].processes)
     # A changed environment needs new workers. Importing scikit-learn sets KMP_ variables.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("KMP_")}
+    inherited["PWD"] = os.getcwd()  # against which a model's folder is found
     environments = [{**inherited, **slot} for slot in wanted]
     if _workers and _workers[0].environment != environments[0]:
         stop_workers()

@@ -1,32 +1,93 @@
 """Writing files whole, and reading them with errors that a user can act on."""
 
+import errno
+import hashlib
 import json
 import os
 import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 from uuid import uuid4
 
 import yaml
 from pydantic import BaseModel, JsonValue, ValidationError
+from safetensors import SafetensorError, safe_open
 
 from adapterbook.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def write_whole(path: Path, text: str) -> None:
-    """Replace ``path`` in one step, so that no reader, and no crash, meets half a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{uuid4().hex}.tmp")
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Name ``path`` in any failure to write. The system's own error, on a full disk, names none."""
     try:
-        with draft.open("w", encoding="utf-8", newline="\n") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+        yield
+    except OSError as error:
+        cause = os.strerror(error.errno) if error.errno else str(error)
+        raise OSError(error.errno or errno.EIO, cause, str(path)) from error
+    except SafetensorError as error:
+        raise OSError(errno.EIO, str(error), str(path)) from error
+
+
+def write_whole(path: Path, content: str | bytes) -> None:
+    """Replace ``path`` in one step, so that no reader, and no crash, meets half a file."""
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        draft = path.with_name(f".{path.name}.{uuid4().hex}.tmp")
+        try:
+            with draft.open("wb") as file:
+                file.write(content.encode() if isinstance(content, str) else content)
+                file.flush()
+                os.fsync(file.fileno())
+            draft.replace(path)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+def read_text(path: Path) -> str:
+    """Read a file of the book's, which is in UTF-8."""
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeError:
+        raise InputError(f"{path} is damaged, or is not in UTF-8. Restore or convert it.") from None
+
+
+def damaged(paths: Iterable[Path]) -> Path | None:
+    """Return the first of some files that is missing, or is broken JSON or safetensors."""
+    for path in paths:
+        try:
+            path.stat()
+            if path.suffix == ".safetensors":
+                safe_open(path, "numpy")
+            elif path.suffix == ".json" and not isinstance(
+                json.loads(path.read_bytes()), dict | list
+            ):
+                return path
+        except (OSError, ValueError, SafetensorError):
+            return path
+    return None
+
+
+def file_hash(path: Path) -> str:
+    """Return a file's SHA-256. A large file is read once, until it is written to."""
+    stat = path.stat()
+    read = _hash if stat.st_size > 2**24 else _hash.__wrapped__
+    return read(path.resolve(), stat.st_ino, stat.st_size, stat.st_ctime_ns)
+
+
+@lru_cache(1024)
+def _hash(path: Path, *version: int) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def joint_hash(paths: Iterable[Path]) -> str:
+    """Hash the contents of several files, in order."""
+    return hashlib.sha256(bytes.fromhex("".join(map(file_hash, paths)))).hexdigest()[:16]
 
 
 def layout(value: JsonValue, indent: str = "") -> str:

@@ -1,25 +1,31 @@
 """Training one run into the store, in whichever process that happens."""
 
+import errno
 import json
 import os
-import shutil
 import subprocess
 import sys
 import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Literal
 
 from pydantic import PositiveInt
 
 from adapterbook.errors import InputError
-from adapterbook.runs.files import write_whole
+from adapterbook.runs.files import file_hash, write_whole, writing
+from adapterbook.runs.outcome import Outcome
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Frozen, Spec
+from adapterbook.runs.staleness import Checker
 from adapterbook.runs.store import Note, Store
 
 #: Starts a worker. ``-P`` keeps a user's files from shadowing libraries.
 WORKER = (sys.executable, "-P", "-m", "adapterbook.runs")
+#: Why a run failed: bad input, a disk that takes no more, or anything else.
+Cause = Literal["input", "disk", "other"]
+_UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
 
 
 class Job(Frozen):
@@ -30,17 +36,20 @@ class Job(Frozen):
     processes: PositiveInt = 1
     #: If set, the run counts as done only once it has been trained under this token.
     fresh: str | None = None
-    #: Whether a study needs the run's weights, so that its record alone is not enough.
+    #: Whether the run's weights are needed, so that its record alone is not enough.
     weights: bool = False
+    #: The hash of a record's file that is out of date, and so does not count.
+    stale: str | None = None
 
     def done(self) -> bool:
         """Say whether the run is on record."""
         if self.fresh and self._read("fresh") != f"{self.fresh} done":
             return False
-        if self.weights and not self.store.adapter(self.spec).is_dir():
-            record = self.store.get(self.spec)
-            return record is not None and record.outcome.status == "diverged"
-        return self.store.locate(self.spec.key) is not None
+        if not (path := self.store.locate(self.spec.key)) or self._is_stale():
+            return False
+        if self.weights and not self.store.has_weights(self.spec):
+            return Record.read(path).outcome.status == "diverged"
+        return True
 
     def fraction(self) -> float:
         """Return the share of its steps that the run has taken."""
@@ -48,12 +57,17 @@ class Job(Frozen):
             return min(float(self._read("steps")), 1.0)
         return 0.0
 
-    def failure(self) -> tuple[str, bool]:
-        """Return why the run left no record, and whether bad input was the cause."""
-        if text := self._read("error"):
-            error = json.loads(text)
-            return error["message"], error["input"]
-        return "Its process ended without a result; it may have run out of memory.", False
+    def failure(self) -> tuple[str, Cause]:
+        """Return why the run left no record.
+
+        Raises:
+            OSError: The run could not say why, because its folder cannot be written to.
+        """
+        with suppress(ValueError, KeyError):
+            error = json.loads(self._read("error"))
+            return error["message"], error["cause"]
+        self._note("Its process ended without a result; it may have run out of memory.", "other")
+        return self.failure()
 
     def reset(self) -> None:
         """Forget what an earlier attempt reported."""
@@ -68,8 +82,10 @@ class Job(Frozen):
                     return
                 marker = self.store.note(self.spec, "fresh")
                 if self.fresh and self._read("fresh") != f"{self.fresh} started":
-                    shutil.rmtree(self.store.workdir(self.spec), ignore_errors=True)
+                    self.store.clear(self.spec, keep=bool(self.stale))
                     write_whole(marker, f"{self.fresh} started")
+                elif self.store.adapter(self.spec).exists() and not self._under_way():
+                    self.store.clear(self.spec, keep=True)
                 if self.processes == 1 or self.spec.study:
                     self.train(on_step)
                 elif self._launch_ranks() != 0:
@@ -86,8 +102,9 @@ class Job(Frozen):
 
             runs = self.spec.runs
             records = [record for run in runs if (record := self.store.get(run))]
+            inputs = Checker(self.store).study_inputs(self.spec)
             outcome = measure(self.spec, records, [self.store.workdir(run) for run in runs])
-            self.store.put(Record.of(self.spec, outcome))
+            self._record(outcome.but(data={**outcome.data, "inputs": inputs}))
             return
         from adapterbook.runs.training import train
 
@@ -99,7 +116,8 @@ class Job(Frozen):
             if first_rank and (step == total or time.monotonic() > reported + 0.3):
                 reported = time.monotonic()
                 draft = steps.with_suffix(".draft")
-                draft.write_text(str(step / max(total, 1)))
+                with writing(steps):
+                    draft.write_text(str(step / max(total, 1)))
                 draft.replace(steps)
                 if on_step:
                     on_step()
@@ -108,16 +126,45 @@ class Job(Frozen):
         workdir.mkdir(parents=True, exist_ok=True)
         outcome = train(self.spec, workdir, progress)
         if first_rank:
-            self.store.put(Record.of(self.spec, outcome))
+            self.store.seal(self.spec)
+            self._record(outcome)
 
     def note_failure(self, error: Exception) -> None:
         """Leave the error for whoever asked for the run, and its traceback in the run's log."""
-        with self.store.note(self.spec, "log").open("a", encoding="utf-8") as log:
+        with (
+            suppress(OSError),
+            self.store.note(self.spec, "log").open("a", encoding="utf-8") as log,
+        ):
             traceback.print_exception(error, file=log)
-        bad_input = isinstance(error, InputError)
-        message = str(error) if bad_input else f"{type(error).__name__}: {error}"
-        text = json.dumps({"message": message, "input": bad_input})
+        if isinstance(error, InputError):
+            self._note(str(error), "input")
+        elif isinstance(error, OSError) and error.errno in _UNWRITABLE:
+            self._note(str(error), "disk")
+        else:
+            self._note(f"{type(error).__name__}: {error}", "other")
+
+    def _note(self, message: str, cause: Cause) -> None:
+        text = json.dumps({"message": message, "cause": cause})
         write_whole(self.store.note(self.spec, "error"), text)
+
+    def _is_stale(self) -> bool:
+        path = self.store.locate(self.spec.key)
+        return bool(self.stale and path and file_hash(path) == self.stale)
+
+    def _under_way(self) -> bool:
+        """Say whether an interrupted attempt has left checkpoints."""
+        return (self.store.workdir(self.spec) / "checkpoints").exists()
+
+    def _record(self, outcome: Outcome) -> None:
+        """Store the outcome. A run that was trained again just for its weights keeps its record."""
+        new, old = Record.of(self.spec, outcome), None
+        with suppress(InputError):  # ``fresh`` replaces a damaged record
+            old = self.store.but(book=None).get(self.spec)
+        if not old or self.stale or old.result != new.result:
+            self.store.retire(self.spec)
+        elif not self.fresh:
+            return
+        self.store.put(new)
 
     def _launch_ranks(self) -> int:
         torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone"]
@@ -130,6 +177,6 @@ class Job(Frozen):
 
     def _read(self, kind: Note) -> str:
         try:
-            return self.store.note(self.spec, kind).read_text()
+            return self.store.note(self.spec, kind).read_text(errors="replace")
         except FileNotFoundError:
             return ""

@@ -119,7 +119,7 @@ class Lab:
         return {label: self.spec(label, **changes) for label in labels or self.settings.methods}
 
     def run(self, specs: Iterable[Spec]) -> list[Record]:
-        """Return each spec's record, training only those that have none."""
+        """Return each spec's record, training only those whose record is missing or stale."""
         return self._run(specs, "training")
 
     @overload
@@ -218,10 +218,10 @@ class Lab:
     def adapter(self, record: Record) -> Path:
         """Return the folder of a run's trained adapter, if it was trained on this machine."""
         folder = self._runner.store.adapter(record.spec)
-        if not folder.is_dir():
+        if not self._runner.store.has_weights(record.spec):
             raise InputError(
-                f"The weights of run {record.spec.key} are not here: the book keeps only records. "
-                "Set fresh = True to train it."
+                f"The weights of run {record.spec.key} are not here, or are damaged: {folder}. "
+                "The book keeps only records. Set fresh = True to train it."
             )
         return folder
 

@@ -1,16 +1,18 @@
 """Executing the book's notebooks, through papermill."""
 
+import builtins
 import logging
 import os
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
+import nbformat
 import papermill
 from nbclient.exceptions import DeadKernelError
 from nbformat import NotebookNode
@@ -24,6 +26,7 @@ from adapterbook.runs.runner import RunsFailed
 from adapterbook.runs.session import VARIABLE, Request, Session
 from adapterbook.runs.settings import SCALES
 from adapterbook.runs.store import Store
+from adapterbook.runs.written import Written
 
 #: Parameters that change where and whether runs are trained, and not what a chapter asks for.
 BOOKKEEPING = ("fresh", "results_dir")
@@ -125,12 +128,16 @@ def execute(
     return Execution(notebook, requests, error)
 
 
-def keep(execution: Execution, path: Path, store: Store, smoke: bool) -> Path:
+def keep(
+    execution: Execution, path: Path, store: Store, smoke: bool, say: Callable[[str], None]
+) -> Path:
     """Write an executed notebook to the user's folder. Smoke runs are kept apart from the rest."""
     smoke = smoke or "smoke" in stored.marks(execution.notebook, "scale")
-    target = store.folder / "smoke" / path if smoke else store.folder / path
-    stored.write(execution.notebook, target)
-    return target
+    name = "smoke" / path if smoke else path
+    with Written(store.folder, say) as folder:
+        content = nbformat.writes(execution.notebook) + "\n"
+        folder.put(name.as_posix(), content.encode(), stays=False)
+    return store.folder / name
 
 
 def publish(execution: Execution, root: Path, path: Path, store: Store) -> Path:
@@ -159,4 +166,7 @@ def _translate(failure: papermill.PapermillExecutionError) -> Exception:
         return InputError(failure.evalue)
     if failure.ename == "RunsFailed":
         return RunsFailed(failure.evalue)
+    kind = getattr(builtins, failure.ename, None)
+    if isinstance(kind, type) and issubclass(kind, OSError):
+        return RunsFailed(f"In cell {failure.exec_count}: {failure.evalue}")
     return RunsFailed(re.sub(r"\x1b\[[0-9;]*m", "", str(failure)).strip("\n-"))

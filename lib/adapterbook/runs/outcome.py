@@ -27,6 +27,7 @@ class Outcome(Frozen):
     #: A class-incremental baseline adds ``statistics``: the values that it keeps about old data.
     sizes: dict[str, int] = Field(default_factory=dict)
     #: The data's ``fingerprint``, ``split_hash``, ``task_order``, ``rows`` and ``truncated``.
+    #: A model in a folder adds ``model_settings``, and a study its ``inputs``: both are hashes.
     data: dict[str, JsonValue] = Field(default_factory=dict)
     model_revision: str | None = None
     optimizer: str | None = None

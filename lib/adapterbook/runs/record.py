@@ -37,6 +37,12 @@ class Record(Frozen):
         """The score of the best constant answer on the spec's split."""
         return self.outcome.metrics.get(f"floor_{self.spec.split}", math.nan)
 
+    @property
+    def result(self) -> list[object]:
+        """What two trainings of one spec must share to count as the same run."""
+        found = self.outcome
+        return [found.status, found.metrics, found.data.get("fingerprint"), found.model_revision]
+
     @classmethod
     def of(cls, spec: Spec, outcome: Outcome) -> Self:
         """Describe a run that this process has just trained."""

@@ -1,19 +1,23 @@
 """From specs to records: look each up, and train those that are missing."""
 
 from collections.abc import Iterable, Sequence
+from contextlib import nullcontext, suppress
 from uuid import uuid4
 
 from adapterbook.errors import InputError
 from adapterbook.runs.executors import run_here, run_in_workers
-from adapterbook.runs.job import Job
+from adapterbook.runs.files import file_hash, writing
+from adapterbook.runs.job import Cause, Job
+from adapterbook.runs.launchers import refuse_launcher
 from adapterbook.runs.outcome import Outcome
 from adapterbook.runs.progress import Progress, total_steps
 from adapterbook.runs.record import Record
 from adapterbook.runs.session import Request, Session
 from adapterbook.runs.spec import Spec
+from adapterbook.runs.staleness import Checker
 from adapterbook.runs.store import Store
 
-#: What a dry run gets for a missing run. It has no score, and is never stored.
+#: Stands in for a run that failed, or that a dry run found missing. It is never stored.
 _UNTRAINED = Outcome(status="diverged", metric="", train_seconds=0, seconds=0, peak_memory_bytes=0)
 
 
@@ -48,22 +52,30 @@ class Runner:
         self.store, self.session = store, session or Session.current()
         self.fresh = (self.session.token or uuid4().hex) if fresh else None
 
-    def run(self, specs: Iterable[Spec], title: str = "training") -> list[Record]:
+    def run(
+        self, specs: Iterable[Spec], title: str = "training", *, weights: bool = False
+    ) -> list[Record]:
         """Return a record for each spec, in order.
+
+        Args:
+            specs: The runs. One whose data or model has changed since its record is trained again.
+            title: Names them in the line of progress.
+            weights: Also train those whose weights are missing or damaged.
 
         Raises:
             InputError: Runs failed, all on bad input.
             RunsFailed: Runs failed. Either error comes only after all other runs have ended.
         """
-        return self._run(list(specs), title, weights=False)
+        records, failed = self.attempt(list(specs), title, weights=weights)
+        raise_for(failed, len({record.spec.key for record in records}))
+        return records
 
-    def _run(self, specs: list[Spec], title: str, weights: bool) -> list[Record]:
-        session = self.session
-        shared = {"store": self.store, "processes": session.processes, "fresh": self.fresh}
-        jobs = {
-            spec.key: Job.model_validate({"spec": spec, "weights": weights, **shared})
-            for spec in specs
-        }
+    def attempt(
+        self, specs: Sequence[Spec], title: str, *, weights: bool = False
+    ) -> tuple[list[Record], list[Job]]:
+        """Do as :meth:`run`, but return the jobs that failed. Their records have no score."""
+        session, checker = self.session, Checker(self.store)
+        jobs = {spec.key: self._job(spec, weights, checker) for spec in specs}
         # Reading first finds a damaged record before any time is spent on training.
         found = {key: self.store.get(job.spec) for key, job in jobs.items() if job.done()}
         missing = [job for key, job in jobs.items() if key not in found]
@@ -73,18 +85,32 @@ class Runner:
             for job in missing:
                 if job.spec.study:
                     prepare(job.spec)  # a slip is found before any weights are trained again
-            self._run(studied, f"{title}, weights", weights=True)  # the book keeps none
+            self.run(studied, f"{title}, weights", weights=True)  # the book keeps none
         if session.ledger:
-            with session.ledger.open("a", encoding="utf-8") as ledger:
+            with writing(session.ledger), session.ledger.open("a", encoding="utf-8") as ledger:
                 for key, job in jobs.items():
                     request = Request(spec=job.spec, missing=key not in found)
                     print(request.model_dump_json(), file=ledger)
+        failed: list[Job] = []
         if missing and not session.dry_run:
+            refuse_launcher()
             for device in sorted({job.spec.device for job in missing}):
                 self._train([job for job in missing if job.spec.device == device], title)
-            _raise_for([job for job in missing if not job.done()], len(missing))
-            found |= {job.spec.key: self.store.get(job.spec) for job in missing}
-        return [found.get(spec.key) or Record(spec=spec, outcome=_UNTRAINED) for spec in specs]
+            for job in missing:
+                if job.done():
+                    found[job.spec.key] = self.store.get(job.spec)
+                else:
+                    failed.append(job)
+        records = [found.get(spec.key) or Record(spec=spec, outcome=_UNTRAINED) for spec in specs]
+        return records, failed
+
+    def _job(self, spec: Spec, weights: bool, checker: Checker) -> Job:
+        stale = None
+        with suppress(InputError) if self.fresh else nullcontext():  # it mends a damaged record
+            if checker.stale(spec) and (path := self.store.locate(spec.key)):
+                stale = file_hash(path)
+        shared = {"store": self.store, "processes": self.session.processes, "fresh": self.fresh}
+        return Job.model_validate({"spec": spec, "weights": weights, "stale": stale, **shared})
 
     def _train(self, jobs: list[Job], title: str) -> None:
         session = self.session
@@ -105,16 +131,17 @@ class Runner:
             progress.close()
 
 
-def _raise_for(failed: Sequence[Job], attempted: int) -> None:
+def raise_for(failed: Sequence[Job], attempted: int) -> None:
+    """Raise one error that lists the jobs that failed, if any did."""
     if not failed:
         return
-    causes: dict[tuple[str, bool], list[Job]] = {}
+    causes: dict[tuple[str, Cause], list[Job]] = {}
     for job in failed:
         causes.setdefault(job.failure(), []).append(job)
     lines = [f"{len(failed)} of {attempted} runs failed. Running again retries only those."]
-    for (message, bad_input), jobs in causes.items():
+    for (message, cause), jobs in causes.items():
         lines += [message, *(f"  {describe(job.spec)}" for job in jobs)]
-        if not bad_input:
+        if cause == "other":
             lines.append(f"  Log: {jobs[0].store.note(jobs[0].spec, 'log')}")
-    error = InputError if all(bad_input for _, bad_input in causes) else RunsFailed
+    error = InputError if all(cause == "input" for _, cause in causes) else RunsFailed
     raise error("\n".join(lines))

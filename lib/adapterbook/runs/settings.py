@@ -7,7 +7,7 @@ from typing import Any, Literal
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.files import check_format, parse_yaml, validated
+from adapterbook.runs.files import check_format, parse_yaml, read_text, validated
 from adapterbook.runs.spec import Data, Frozen, Training
 
 FORMAT = 1
@@ -76,7 +76,7 @@ def load_settings(path: Path, scale: str) -> Settings:
     """Read one scale. All are validated, so that a smoke test finds a slip in any of them."""
     if scale not in SCALES:
         raise unknown("scale", scale, SCALES)
-    sections = parse_yaml(path.read_text(encoding="utf-8-sig"), path)
+    sections = parse_yaml(read_text(path), path)
     if not isinstance(sections, dict):
         raise InputError(f"{path} must hold the sections {', '.join(SCALES)}.")
     check_format(sections.pop("format", FORMAT), FORMAT, path)

@@ -1,16 +1,20 @@
 """The record store: the user's own folder in front of the book's."""
 
+import json
+import shutil
 from pathlib import Path
 from typing import Literal
 
 from filelock import BaseFileLock, FileLock
 
-from adapterbook.runs.files import write_whole
+from adapterbook.runs.files import damaged, file_hash, write_whole
 from adapterbook.runs.places import book_root, own_folder
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Frozen, Spec
+from adapterbook.runs.written import set_aside
 
 Note = Literal["lock", "log", "steps", "error", "fresh"]
+_HASHES = "hashes.json"
 
 
 class Store(Frozen):
@@ -45,7 +49,19 @@ class Store(Frozen):
 
     def put(self, record: Record) -> None:
         """Write a record to the user's folder."""
-        write_whole(self.folder / "results" / f"{record.spec.key}.json", record.text())
+        write_whole(self._own(record.spec), record.text())
+
+    def retire(self, spec: Spec) -> None:
+        """Move the user's record of a run, if there is one, under ``replaced``."""
+        if self._own(spec).is_file():
+            set_aside(self._own(spec), self.folder)
+
+    def earlier(self, spec: Spec) -> list[Path]:
+        """List the files that :meth:`retire` has moved."""
+        return list(self.folder.glob(f"replaced/*/results/{spec.key}.json"))
+
+    def _own(self, spec: Spec) -> Path:
+        return self.folder / "results" / f"{spec.key}.json"
 
     def workdir(self, spec: Spec) -> Path:
         """Return the folder for a run's checkpoints and its trained adapter."""
@@ -54,6 +70,41 @@ class Store(Frozen):
     def adapter(self, spec: Spec) -> Path:
         """Return the folder that a finished run leaves its weights in."""
         return self.workdir(spec) / "adapter"
+
+    def seal(self, spec: Spec) -> None:
+        """Note the hash of each file that a run has left, by which damage and edits will show."""
+        write_whole(self.workdir(spec) / _HASHES, json.dumps(self._hashes(spec), indent=1))
+
+    def sealed(self, spec: Spec) -> dict[str, str] | None:
+        """Return what :meth:`seal` noted, by path within the run's folder."""
+        try:
+            return dict(json.loads((self.workdir(spec) / _HASHES).read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def has_weights(self, spec: Spec) -> bool:
+        """Say whether a finished run's weights are here, and sound."""
+        if (sealed := self.sealed(spec)) is not None:
+            return self.adapter(spec).is_dir() and sealed.items() <= self._hashes(spec).items()
+        adapter = self.adapter(spec)
+        files = [adapter / "run.json", *self.workdir(spec).rglob("*.*")]
+        if (adapter / "adapter_model.safetensors").exists():
+            files.append(adapter / "adapter_config.json")
+        return any(adapter.glob("*.safetensors")) and not damaged(files)
+
+    def clear(self, spec: Spec, *, keep: bool) -> None:
+        """Remove a run's folder. If it was changed, or with ``keep``, it moves to ``replaced``."""
+        if not (workdir := self.workdir(spec)).is_dir() or not any(workdir.iterdir()):
+            return
+        if keep or self.sealed(spec) != self._hashes(spec):
+            set_aside(workdir, self.folder)
+        else:
+            shutil.rmtree(workdir)
+
+    def _hashes(self, spec: Spec) -> dict[str, str]:
+        workdir = self.workdir(spec)
+        files = (path for path in workdir.rglob("*") if path.is_file() and path.name != _HASHES)
+        return {path.relative_to(workdir).as_posix(): file_hash(path) for path in sorted(files)}
 
     def note(self, spec: Spec, kind: Note) -> Path:
         """Return the path of one of the small files through which workers report on a run."""

@@ -44,7 +44,7 @@ def read(path: Path) -> NotebookNode:
     """Read a notebook, or raise an error that names it."""
     try:
         notebook: NotebookNode = nbformat.read(path, as_version=4)
-    except (ValueError, AttributeError, nbformat.ValidationError):
+    except (ValueError, AttributeError, KeyError, TypeError, nbformat.ValidationError):
         raise InputError(
             f"The notebook {path} is truncated or damaged. Restore it; or, if `adapterbook run` "
             "wrote it, delete it and run again."

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from adapterbook.errors import InputError
+from adapterbook.runs.files import damaged, writing
 from adapterbook.runs.training import process
 from adapterbook.runs.training.learner import Learner
 
@@ -52,7 +53,6 @@ class Checkpoints:
         if process.ranks()[0] == 0:
             draft, earlier = self.folder / "draft", self._finished()
             shutil.rmtree(draft, ignore_errors=True)
-            self.learner.save_weights(draft)
             tensors: dict[str, torch.Tensor] = {}
             state = {
                 "format": FORMAT,
@@ -60,8 +60,10 @@ class Checkpoints:
                 "history": history.model_dump(),
                 "optimizer": optimizer and _pack(optimizer.state_dict(), tensors),
             }
-            save_file(tensors, draft / "optimizer.safetensors")
-            (draft / "state.json").write_text(json.dumps(state))
+            with writing(draft):
+                self.learner.save_weights(draft)
+                save_file(tensors, draft / "optimizer.safetensors")
+                (draft / "state.json").write_text(json.dumps(state))
             draft.rename(self.folder / str(int(earlier[-1].name) + 1 if earlier else 0))
             for folder in earlier:
                 shutil.rmtree(folder)
@@ -77,14 +79,15 @@ class Checkpoints:
             state = json.loads((folder / "state.json").read_text())
             if state["format"] > FORMAT:
                 raise ValueError(f"it has the newer format {state['format']}")
-            if state["identity"] != self.identity:
+            if not self.identity.startswith(state["identity"]):  # see ``inputs.revision``
                 return History(), None
             history = History(**state["history"])
             optimizer = _unpack(state["optimizer"], load_file(folder / "optimizer.safetensors"))
             self.learner.load_weights(folder, history.task)
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
+        except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             remedy = f"Delete {self.folder} to start the run again."
-            raise InputError(f"Cannot resume from {folder}: {error}. {remedy}") from error
+            place = damaged(sorted(folder.iterdir())) or folder
+            raise InputError(f"Cannot resume from {place}: {error}. {remedy}") from error
         return history, optimizer
 
     def clear(self) -> None:

@@ -11,13 +11,14 @@ from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
-from transformers import GenerationConfig
+from transformers import GenerationConfig, LogitsProcessorList
 
 import adapterbook as ab
 from adapterbook.data.cutting import label_array
 from adapterbook.data.task import Kind, Task
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of
+from adapterbook.runs.files import damaged
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
 from adapterbook.runs.training import adapting, encoding, features, models, process
@@ -31,6 +32,13 @@ _EVAL_BATCH, _LOSS_BATCH = 32, 8
 
 class Diverged(Exception):
     """The loss, the weights or the outputs are no longer finite."""
+
+
+def _finite(tokens: Tensor, scores: Tensor) -> Tensor:
+    """Stop a generation whose scores are NaN, which would otherwise pass for a bad answer."""
+    if scores.isnan().any():
+        raise Diverged
+    return scores
 
 
 class Problem(Frozen):
@@ -266,7 +274,13 @@ class Learner:
         return logits.argmax(dim=1).tolist()
 
     def _generate(self, batch: Batch, limit: int) -> list[str]:
-        tokens = self.model.generate(**batch, max_new_tokens=limit, do_sample=False, use_cache=True)
+        tokens = self.model.generate(
+            **batch,
+            max_new_tokens=limit,
+            do_sample=False,
+            use_cache=True,
+            logits_processor=LogitsProcessorList([_finite]),
+        )
         new = tokens[:, batch["input_ids"].shape[1] if self.encoder.causal else 1 :]
         texts = self.encoder.tokenizer.batch_decode(new, skip_special_tokens=True)
         return [text.strip() for text in texts]
@@ -331,13 +345,19 @@ class Learner:
         self.task = task  # a continual method's file brings its own tasks
         plain = self.model is self.core
         path = folder / ("model.safetensors" if plain else "adapter_model.safetensors")
+        config = folder / "adapter_config.json"
+        # PEFT would look for a missing file on the hub.
+        if broken := damaged([path] if plain else [path, config]):
+            raise InputError(f"{broken} is missing, cut short or damaged. Restore it.")
         try:
-            path.stat()  # PEFT would look for a missing file on the hub
             if plain:
                 load_model(self.model, path)
             else:
                 self.model.load_adapter(
                     folder, "default", torch_device="cpu", strict_adapter_check="error"
                 )
-        except (OSError, RuntimeError, SafetensorError) as error:
-            raise InputError(f"{path} is missing, cut short or made for another model.") from error
+        except InputError:
+            raise
+        except (OSError, RuntimeError, ValueError, TypeError, KeyError, SafetensorError) as error:
+            files = path if plain else f"{path} or {config.name}"
+            raise InputError(f"{files} is damaged, or was made for another model.") from error

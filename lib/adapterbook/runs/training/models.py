@@ -1,6 +1,5 @@
 """Loads a base model from the hub or a folder: safetensors only, and no remote code."""
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,11 +9,12 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors import SafetensorError
 from transformers.utils import cached_file
 
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError
+from adapterbook.runs import inputs
+from adapterbook.runs.files import damaged
 from adapterbook.runs.training import tiny
 
 RESIZABLE = ("vit", "deit", "dinov2", "dinov2_with_registers")
@@ -28,7 +28,7 @@ class Base:
     model: Any
     #: A tokenizer or, for images, the settings in the model's ``preprocessor_config.json``.
     processor: Any
-    #: The hub's commit, or a hash of a folder's weights. A tiny model has none.
+    #: The hub's commit, or a hash of a folder's files. A tiny model has none.
     revision: str | None
     #: The modules that the checkpoint left at random, which an adapter must therefore store.
     unset: tuple[str, ...] = ()
@@ -81,7 +81,13 @@ def load_base(
     unset = tuple(sorted({key.rpartition(".")[0] for key in random}))
     if len(unset) > 4 or (unset and kind == "generation"):
         raise InputError(f"{name} has no weights for {unset[0]}, so it does not suit {kind}.")
-    return Base(model, processor, hash_weights(Path(name)) if local else found.parent.name, unset)
+    if not local:
+        return Base(model, processor, found.parent.name, unset)
+    for key, weight in model.named_parameters():
+        if key.rpartition(".")[0] not in unset and not weight.isfinite().all():
+            files = ", ".join(map(str, inputs.model_files(Path(name))[0]))
+            raise InputError(f"{key} holds NaN or infinity in {files}. Restore the model.")
+    return Base(model, processor, inputs.revision(Path(name)), unset)
 
 
 @contextmanager
@@ -91,7 +97,14 @@ def explained(name: str, what: str = "model", files: str = _FILES) -> Iterator[N
         yield
     except InputError:
         raise
-    except (OSError, ValueError, ImportError, SafetensorError) as error:
+    except Exception as error:  # a broken tokenizer raises no narrower kind
+        weights, settings = inputs.model_files(Path(name))
+        if path := damaged([*settings, *weights]):
+            raise InputError(
+                f"Cannot load the {what} {name!r}: {path} is cut short or damaged. Restore it."
+            ) from error
+        if isinstance(error, MemoryError):
+            raise
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"Cannot load the {what} {name!r}. Give a hub id or a folder that holds {files}. "
@@ -155,15 +168,6 @@ def _padded(tokenizer: Any, model: Any) -> Any:
         tokenizer.pad_token = tokenizer.eos_token
     model.config.pad_token_id = tokenizer.pad_token_id
     return tokenizer
-
-
-def hash_weights(folder: Path, pattern: str = "*.safetensors") -> str:
-    """Return what stands for the revision of a model in a folder."""
-    state = hashlib.sha256()
-    for path in sorted(folder.glob(pattern)):
-        with path.open("rb") as file:
-            state.update(hashlib.file_digest(file, "sha256").digest())
-    return f"sha256:{state.hexdigest()[:16]}"
 
 
 def fit_positions(model: Any, size: int) -> None:

@@ -15,6 +15,7 @@ from adapterbook.data.cutting import sample
 from adapterbook.data.hashing import describe
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
+from adapterbook.runs.files import writing
 from adapterbook.runs.outcome import Outcome, rounded
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, probes, process, saved
@@ -104,12 +105,14 @@ class _Run:
         truncated = Counter(history.truncated)
         for exams in self.exams.values():
             truncated = sum((exam.examples.truncated for exam in exams), truncated)
+        revision, _, settings = (self.learner.revision or "").partition("+")
+        local = {"model_settings": settings} if settings else {}
         return Outcome(
             **results,
             metric=", ".join(sorted({task.metric for task in self.tasks})),
             curves=self._curves(),
-            data={**self.data, "truncated": dict(truncated)},
-            model_revision=self.learner.revision,
+            data={**self.data, "truncated": dict(truncated), **local},
+            model_revision=revision or None,
             optimizer=self.spec.training.optimizer if history.logs else None,
             **history.model_dump(include={"train_seconds", "seconds", "peak_memory_bytes"}),
         )
@@ -166,7 +169,8 @@ class _Run:
         history.logs.append({name: rounded(value) for name, value in logs.items()})
         count = self.spec.training.snapshots
         if count and step * count // steps > (step - 1) * count // steps and not process.ranks()[0]:
-            self.learner.save_weights(self.workdir / "snapshots" / str(history.task * steps + step))
+            with writing(folder := self.workdir / "snapshots" / str(history.task * steps + step)):
+                self.learner.save_weights(folder)
         # The last step waits for the method to close its task.
         if step < steps and math.isfinite(logs["loss"]) and self.checkpoints.due():
             self.checkpoints.save(self._account(training=True), optimizer)

@@ -7,38 +7,29 @@ baseline leaves its own tensors, which only this module reads.
 
 import json
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
 
 import datasets
 from PIL import Image
-from pydantic import ValidationError
 
-from adapterbook.data.loading import load
 from adapterbook.data.pixels import upright_rgb
-from adapterbook.data.task import Task
 from adapterbook.errors import InputError
+from adapterbook.runs.files import check_format, write_whole, writing
+from adapterbook.runs.inputs import tasks_of
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import process
 from adapterbook.runs.training.diffusion import Painter
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
 from adapterbook.runs.training.incremental import Baseline
-from adapterbook.runs.training.learner import Learner, Problem
+from adapterbook.runs.training.learner import Diverged, Learner, Problem
 from adapterbook.runs.training.models import name_classes
 
 FORMAT = 1
-
-
-def tasks_of(spec: Spec) -> list[Task]:
-    """Load a run's data. The test split stays closed unless the spec asks for it."""
-    limits = {"max_length", "max_instruction_length", "max_answer_length", "keep_end"}
-    cut = spec.data.model_dump(
-        exclude={"image_size", "normalise", "cue", "beams", "final_only", *limits}
-    )
-    return load(**cut, test=spec.split == "test")
 
 
 def learner_for(spec: Spec, problem: Problem, revision: str | None = None) -> Learner:
@@ -54,12 +45,14 @@ def save(learner: Learner, folder: Path) -> int:
     if process.ranks()[0] == 0:
         draft = folder.with_suffix(".draft")
         shutil.rmtree(draft, ignore_errors=True)
-        if learner.model is learner.core:
-            if learner.problem.labels:
-                name_classes(learner.core.config, learner.problem.labels)
-            learner.core.save_pretrained(draft, max_shard_size="1000GB", save_original_format=False)
-        else:
-            learner.save_weights(draft)
+        with writing(folder):
+            if learner.model is learner.core:
+                if learner.problem.labels:
+                    name_classes(learner.core.config, learner.problem.labels)
+                whole = {"max_shard_size": "1000GB", "save_original_format": False}
+                learner.core.save_pretrained(draft, **whole)
+            else:
+                learner.save_weights(draft)
         about = {
             "format": FORMAT,
             "spec": learner.spec.model_dump(mode="json", exclude_defaults=True),
@@ -67,7 +60,7 @@ def save(learner: Learner, folder: Path) -> int:
             **learner.problem.model_dump(mode="json", exclude={"classes"}),
         }
         about["spec"]["method"]["version"] = learner.spec.method.version
-        (draft / "run.json").write_text(json.dumps(about, indent=1), encoding="utf-8")
+        write_whole(draft / "run.json", json.dumps(about, indent=1))
         shutil.rmtree(folder, ignore_errors=True)
         draft.rename(folder)
     process.agree(True, learner.device)
@@ -77,20 +70,36 @@ def save(learner: Learner, folder: Path) -> int:
 def reopen(folder: Path, device: str | None = None) -> Learner:
     """Return the learner that wrote a folder."""
     path = folder / "run.json"
+    version = None
     try:
-        about = json.loads(path.read_text(encoding="utf-8"))
-        if (version := about.pop("format")) > FORMAT:
-            newer = f"{path} has format {version}, and this version reads up to {FORMAT}."
-            raise InputError(f"{newer} Upgrade adapterbook.")
+        about = json.loads(path.read_bytes())
+        version = about.pop("format")
         spec, revision = Spec(**about.pop("spec")), about.pop("revision")
         problem = Problem(**about, classes=(len(about["labels"]),) if about["labels"] else ())
-    except (OSError, json.JSONDecodeError, KeyError, TypeError, ValidationError) as error:
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is missing or damaged. Give a run's adapter folder.") from error
+    finally:
+        check_format(version, FORMAT, path)
     learner = learner_for(spec.but(device=device or spec.device), problem, revision)
-    if learner.revision != revision:
-        raise InputError(f"{spec.model} has changed since {folder} was trained on it.")
+    if revision not in (learner.revision, (learner.revision or "").partition("+")[0]):
+        raise InputError(
+            f"{spec.model} has changed since {folder} was trained on it. Restore its weights, "
+            "config and tokenizer or image processor, or train again."
+        )
     learner.load_weights(folder)
     return learner
+
+
+@contextmanager
+def _in_use(adapter: str | PathLike[str], device: str | None) -> Iterator[Learner]:
+    with process.quiet():
+        try:
+            yield reopen(Path(adapter), device)
+        except Diverged:
+            raise InputError(
+                f"The model outputs NaN or infinity under the weights in {adapter}. "
+                "Restore them, or train again."
+            ) from None
 
 
 def predict(
@@ -104,8 +113,7 @@ def predict(
             run had them, ``text_pair`` or ``instruction``.
         device: ``cpu``, ``cuda`` or ``mps``. By default, the run's own.
     """
-    with process.quiet():
-        learner = reopen(Path(adapter), device)
+    with _in_use(adapter, device) as learner:
         if isinstance(learner, Painter):
             raise InputError("This adapter makes pictures. Sample it with the generation study.")
         needed = "image" if learner.kind == "image_classification" else "text"
@@ -148,8 +156,7 @@ def score(
         folder: Where the run's prepared data lies, if it has moved.
         device: ``cpu``, ``cuda`` or ``mps``. By default, the run's own.
     """
-    with process.quiet():
-        learner = reopen(Path(adapter), device)
+    with _in_use(adapter, device) as learner:
         spec = learner.spec.but(split=split or learner.spec.split)
         if folder is not None:
             spec = spec.but(data=spec.data.but(folder=str(folder)))

@@ -8,16 +8,17 @@ import torch
 from transformers.utils import cached_file
 
 from adapterbook.errors import InputError
+from adapterbook.runs import inputs
 from adapterbook.runs.training.diffusion import tiny
 from adapterbook.runs.training.diffusion.pipelines import Latents, Pipeline, Pixels
-from adapterbook.runs.training.models import explained, hash_weights
+from adapterbook.runs.training.models import explained
 from adapterbook.runs.training.tiny import PREFIX
 
 
 def load_pipeline(
     name: str, dtype: torch.dtype, revision: str | None = None
 ) -> tuple[Pipeline, str | None]:
-    """Return a model, and the hub's commit or a hash of the folder's weights."""
+    """Return a model, and the hub's commit or a hash of the folder's files."""
     try:
         import diffusers
     except ImportError as error:
@@ -62,4 +63,4 @@ def _read(
         )
     else:
         raise InputError(f"{name} is a {family}. Choose a DDPM or a Stable Diffusion XL model.")
-    return pipeline, revision or hash_weights(Path(name), "**/*.safetensors")
+    return pipeline, revision or inputs.revision(Path(name))
