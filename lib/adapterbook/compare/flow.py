@@ -1,15 +1,17 @@
 """A comparison from end to end."""
 
+import json
 import math
 import os
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from adapterbook.compare import account, arms, demo, outputs, trials
-from adapterbook.compare.plan import Plan, Planner, Request
+from adapterbook.compare.plan import FILE, Plan, Planner, Request
 from adapterbook.compare.result import Comparison
 from adapterbook.data import user
 from adapterbook.data.hashing import describe, short_hash
@@ -91,7 +93,7 @@ def compare(
     if device in (None, "auto"):
         on_cpu = scale == "smoke" or (as_printed and scale == "cpu") or not gpus()
         device = "cpu" if on_cpu else "cuda"
-    model, weights = _model(str(model or arms.default_model(tasks, scale == "smoke")))
+    model, weights = _model(str(model or _default_model(tasks, scale == "smoke", out)))
     asked = {
         "data": short_hash([kind, describe(tasks)]),
         "methods": arms.choose(methods, kind, len(tasks) > 1),
@@ -152,6 +154,16 @@ def _read(data: str | Path | None, given: dict[str, Any]) -> tuple[str, list[Tas
         for row in summary["head"]:
             row["image"] = Path(row["image"]).relative_to(scratch).as_posix()
     return "digits", tasks, summary
+
+
+def _default_model(tasks: list[Task], smoke: bool, out: str | Path | None) -> str:
+    """Choose a model for the data, unless ``out`` has begun with the usual one for its task."""
+    usual = arms.MODELS[tasks[0].kind][smoke]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        plan = json.loads(Path(out, FILE).expanduser().read_bytes()) if out else {}
+        if plan["request"]["model"] == usual:
+            return usual
+    return arms.default_model(tasks, smoke)
 
 
 def _model(name: str) -> tuple[str, str | None]:

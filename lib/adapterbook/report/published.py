@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from adapterbook.errors import unknown
+from adapterbook.errors import InputError, unknown
 from adapterbook.runs.places import book_root
 
 
@@ -15,7 +15,10 @@ def published(paper: str, table: str) -> pd.DataFrame:
     files = {path.stem: path for path in (book_root() / "book" / "published").glob("*.csv")}
     if paper not in files:
         raise unknown("paper", paper, files)
-    rows = pd.read_csv(files[paper]).set_index("table")
+    try:
+        rows = pd.read_csv(files[paper]).set_index("table")
+    except (ValueError, KeyError):
+        raise InputError(f"{files[paper]} is cut short or damaged. Restore it.") from None
     if table not in rows.index:
         raise unknown(f"table of {paper}", table, set(rows.index))
     return rows.loc[[table]].reset_index(drop=True)

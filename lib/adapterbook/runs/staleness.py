@@ -93,17 +93,19 @@ class Checker:
             if published:  # the book comes with its code, and a study's version speaks for that
                 del now["code"]
             return any(was.get(name) != value for name, value in now.items())
-        # With no hashes on record, it holds its first run's result, and the store knows the rest.
-        first = self.store.get(spec.runs[0])
-        if first and record.outcome.status == "finished" and first.result != record.result:
-            return True
+        # With no hashes on record, it stands while no run has been replaced by a different one.
         for run in spec.runs:
             earlier = [path.with_stem(run.key)] if published else self.store.earlier(run)
             results = [Record.read(each).result for each in earlier if each.is_file()]
             if (latest := self.store.get(run)) and any(r != latest.result for r in results):
                 return True
+        if published:
+            return False
+        first = self.store.get(spec.runs[0])  # whose result the study's outcome repeats
+        if first and record.outcome.status == "finished" and first.result != record.result:
+            return True
         others = [file for name in _other_data(spec) for file in self._files(name)]
-        return not published and _newest(others) > _newest([path])
+        return _newest(others) > _newest([path])
 
 
 def _other_data(spec: Spec) -> list[str]:

@@ -53,6 +53,8 @@ def differences(old: Record, new: Record, tolerance: float) -> list[str]:
         **{name: (a.data.get(name), b.data.get(name)) for name in ("fingerprint", "split_hash")},
         "trainable values": (a.sizes.get("trainable"), b.sizes.get("trainable")),
     }
+    if "model_settings" in a.data:
+        exact["model settings"] = (a.data["model_settings"], b.data.get("model_settings"))
     found = [f"{name} was {x}, now {y}" for name, (x, y) in exact.items() if x != y]
     # A study's results are its probes.
     before, after = (dict(_numbers(o.probes)) if old.spec.study else o.metrics for o in (a, b))

@@ -14,6 +14,7 @@ from filelock import FileLock
 from adapterbook.runs.files import file_hash, write_whole
 
 _LIST, _LOCK = ".written.json", ".written.lock"
+_MOST_LINES = 10
 
 
 def set_aside(path: Path, folder: Path) -> Path:
@@ -39,6 +40,7 @@ class Written:
     def __init__(self, folder: Path, say: Callable[[str], None]) -> None:
         self.folder, self.say = folder, say
         self.hashes: dict[str, str] = {}
+        self._moved: list[Path] = []
         self._lock = FileLock(folder / _LOCK)
 
     def __enter__(self) -> Self:
@@ -49,6 +51,11 @@ class Written:
         return self
 
     def __exit__(self, failure: object, *_: object) -> None:
+        if len(self._moved) > _MOST_LINES:
+            self.say(f"Moved {len(self._moved):,} earlier files to {self.folder / 'replaced'}.")
+        else:
+            for path in self._moved:
+                self.say(f"Moved the earlier {path.name} to {path}.")
         try:
             write_whole(self.folder / _LIST, json.dumps(self.hashes, indent=1) + "\n")
         except OSError:
@@ -83,7 +90,7 @@ class Written:
     def move(self, name: str) -> None:
         """Move a file under ``replaced``, if it exists."""
         if (path := self.folder / name).exists():
-            self.say(f"Moved the earlier {name} to {set_aside(path, self.folder)}.")
+            self._moved.append(set_aside(path, self.folder))
         self.hashes.pop(name, None)
 
     def prune(self, wanted: Collection[str]) -> None:

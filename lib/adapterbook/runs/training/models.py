@@ -1,6 +1,7 @@
 """Loads a base model from the hub or a folder: safetensors only, and no remote code."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -81,6 +82,14 @@ def load_base(
     unset = tuple(sorted({key.rpartition(".")[0] for key in random}))
     if len(unset) > 4 or (unset and kind == "generation"):
         raise InputError(f"{name} has no weights for {unset[0]}, so it does not suit {kind}.")
+    resized = {entry[0] for entry in report["mismatched_keys"]}
+    for key in sorted(random):  # a head or a pooler is new, but the backbone must be whole
+        in_backbone = key.startswith(f"{model.base_model_prefix}.")
+        if in_backbone and (key in resized or re.search(r"\.\d+\.|_embeddings\.", key)):
+            raise InputError(
+                f"The weights of {name} lack {key}, in the size that {found} asks for. "
+                "Restore the model's config and weights."
+            )
     if not local:
         return Base(model, processor, found.parent.name, unset)
     for key, weight in model.named_parameters():
