@@ -51,9 +51,12 @@ def _config(root: Path, notebooks: Mapping[Path, NotebookNode]) -> str:
 
 def _reason(log: str) -> str:
     """Return Jupyter Book's warnings, and the errors of its tracebacks without their frames."""
-    warnings, _, rest = log.partition("Traceback (most recent")
-    errors = re.findall(r"^[\w.]+(?:Error|Exception|Malformed\w*): .+", rest, re.MULTILINE)
-    return warnings.strip() or "\n".join(errors or rest.splitlines()[-3:])
+    log = re.sub(r"\x1b\[[0-9;]*m", "", log)
+    warnings, *crashes = re.split(r"Traceback \(most recent|Exception occurred:", log)
+    if not crashes:
+        return warnings.strip()
+    errors = re.findall(r"^[\w.]+(?:Error|Exception|Malformed\w*): .+", crashes[0], re.MULTILINE)
+    return "\n".join([warnings.strip(), *(errors or crashes[0].splitlines()[-3:])]).strip()
 
 
 def build(results_dir: str | Path | None = None, say: Callable[[str], None] = print) -> Path:
@@ -93,7 +96,7 @@ def build(results_dir: str | Path | None = None, say: Callable[[str], None] = pr
         html = source / "_build" / "html"
         if done.returncode or not (html / "index.html").is_file():
             report = _reason(done.stderr or done.stdout).replace(str(source), str(root))
-            raise BuildFailed(f"The book did not build:\n{report}")
+            raise BuildFailed(f"The book did not build in {output}:\n{report}")
         files = (path for path in html.rglob("*") if path.is_file())
         pages = {path.relative_to(html.parent).as_posix(): path for path in files}
         with Written(output, say) as written:

@@ -103,9 +103,11 @@ def claims(
 ) -> None:
     """List each claim, with the verdict that its notebook computed."""
     from adapterbook.report.claims import as_text, collect
+    from adapterbook.runs.files import writing
 
     rows = collect(results_dir)
-    print(json.dumps(rows, indent=2) if as_json else as_text(rows))
+    with writing(Path("standard output")):
+        print(json.dumps(rows, indent=2) if as_json else as_text(rows))
 
 
 @app.command()

@@ -17,7 +17,7 @@ from adapterbook.data import user
 from adapterbook.data.hashing import describe, short_hash
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.files import file_hash, validated
+from adapterbook.runs.files import damaged, file_hash, validated
 from adapterbook.runs.launchers import refuse_launcher
 from adapterbook.runs.machine import gpus, slots
 from adapterbook.runs.parameters import check_injected, interpret
@@ -171,8 +171,10 @@ def _model(name: str) -> tuple[str, str | None]:
     folder = Path(name).expanduser()
     if not folder.is_dir():
         return name, None
-    digests = [file_hash(path) for path in sorted(folder.glob("*.safetensors"))]
-    return str(folder.resolve()), short_hash(digests)
+    weights = sorted(folder.glob("*.safetensors"))
+    if path := damaged(weights):
+        raise InputError(f"{path} is cut short or damaged. Restore it.")
+    return str(folder.resolve()), short_hash(list(map(file_hash, weights)))
 
 
 def _folder(

@@ -63,10 +63,11 @@ def damaged(paths: Iterable[Path]) -> Path | None:
             path.stat()
             if path.suffix == ".safetensors":
                 safe_open(path, "numpy")
-            elif path.suffix == ".json" and not isinstance(
-                json.loads(path.read_bytes()), dict | list
-            ):
-                return path
+            elif path.suffix == ".json":
+                content = json.loads(path.read_bytes())
+                may_be_empty = "_tokens" in path.name  # a tokenizer's added or special ones
+                if not isinstance(content, dict | list) or not (content or may_be_empty):
+                    return path
         except (OSError, ValueError, SafetensorError):
             return path
     return None
