@@ -51,6 +51,8 @@ def test_run_claims_and_build_use_the_users_results_and_leave_the_book_alone(boo
     assert "1 supported" in command("claims")
     assert stored.blemishes(stored.read(book / "_runs" / TOY)) == ["injected parameters"]
 
+    (domain := book / "_build/html/CNAME").parent.mkdir(parents=True)
+    domain.write_text("mine")
     assert command("build") == f"{book / '_build/html/index.html'}\n"
     page = book / "_build/html/notebooks/toy.html"
     assert ">3.45<" in page.read_text()
@@ -58,7 +60,7 @@ def test_run_claims_and_build_use_the_users_results_and_leave_the_book_alone(boo
     assert "53 claims: 1 supported, 52 untested" in front
     (row,) = [row for row in front.split("<tr") if "verdict supported" in row]
     assert all(part in row for part in ("CoTo &gt; LoRA", "+3.", "n = 4", "notebooks/toy.html"))
-    assert snapshot(book) == before
+    assert (snapshot(book), domain.read_text()) == (before, "mine")
 
     (book / "book/index.md").write_text("# Front page\n\n[lost](nowhere.md)\n")
     assert "nowhere" in command("build", code=1)
@@ -76,8 +78,13 @@ def test_a_published_chapter_rebuilds_alike_without_training(book, command, trai
     assert stored.read(book / "_runs" / TOY) == stored.read(book / TOY)
     shutil.rmtree(book / "_runs")
     assert merging(command)["verdict"] == "supported"
+    write_notebook(edited := book / "notebooks" / ".mine.ipynb", ["mine = True"])
+    mine = edited.read_text()
+    (book / "_runs" / TOY).parent.mkdir(parents=True)
+    edited.rename(book / "_runs" / TOY)
     command("run --publish")
     assert (snapshot(book), len(trained())) == (published, count)
+    assert [path.read_text() for path in book.glob(f"_runs/replaced/*/{TOY}")] == [mine]
 
 
 @pytest.mark.parametrize(
