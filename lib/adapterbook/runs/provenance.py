@@ -52,6 +52,7 @@ def _hardware(device: str) -> dict[str, JsonValue]:
         found["cpu"] = next(line.split(":")[1].strip() for line in lines if "model name" in line)
     if torch := sys.modules.get("torch"):
         found["threads"] = torch.get_num_threads()
+        found["kernels"] = torch.backends.cpu.get_cpu_capability()
         if device == "cuda":
             found["gpu"] = torch.cuda.get_device_name()
     return found
