@@ -52,8 +52,9 @@ class Checker:
         for name in (*(run.data.name for run in spec.runs), *_other_data(spec)):
             if self._files(name):
                 found[f"data {name}"] = self._contents(name)
-        if isinstance(name := spec.study.options.get("network"), str) and Path(name).is_dir():
-            found["network"] = self._revision(Path(name))
+        network = spec.study.options.get("network")
+        if isinstance(network, str) and Path(network).is_dir():
+            found["network"] = self._revision(Path(network))
         return found
 
     def _files(self, name: str) -> list[Path]:
