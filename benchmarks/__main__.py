@@ -1,6 +1,7 @@
 """Run benchmarks on one thread, and store what they measure. Keep the machine otherwise idle."""
 
 import argparse
+from functools import partial
 from statistics import median
 
 import torch
@@ -8,7 +9,7 @@ import torch
 from adapterbook.errors import unknown
 from adapterbook.report.costs import Benchmark, folders
 from adapterbook.runs.training.process import quiet
-from benchmarks import adamss, gpu, lift, pfd, pipeline, steps
+from benchmarks import adamss, gpu, lift, new_classes, pfd, pipeline, steps
 from benchmarks.harness import Bench
 
 BENCHMARKS = {
@@ -29,6 +30,10 @@ BENCHMARKS = {
     "start": pipeline.start,
     "llama_7b": gpu.llama_7b,
 }
+for kind in new_classes.STREAMS:
+    BENCHMARKS[f"classes_{kind}_frozen"] = partial(new_classes.frozen, kind)
+    for method in new_classes.CONFIGS:
+        BENCHMARKS[f"classes_{kind}_{method}"] = partial(new_classes.trained, kind, method)
 
 
 def main() -> None:

@@ -159,7 +159,8 @@ def test_only_the_adapter_and_the_head_change(method, kind):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("when", ["before", "after"])
 def test_checkpointing_changes_no_gradient(method, kind, reentrant, when, tmp_path):
-    model, options = tiny.adapted(method, kind, tasks=3), {"use_reentrant": reentrant}
+    exact = {"noise": 0} if method == "pfd" else {}  # a file holds its means with their noise
+    model, options = tiny.adapted(method, kind, tasks=3, **exact), {"use_reentrant": reentrant}
     model.save_pretrained(tmp_path)
     base = tiny.base(kind)
     if when == "before":

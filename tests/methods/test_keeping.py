@@ -20,7 +20,9 @@ every_method = pytest.mark.parametrize("method", CONFIGS)
 
 
 @every_method
-@pytest.mark.parametrize("name", ["A", "B", "alpha", "shape", "values", "names", "counts"])
+@pytest.mark.parametrize(
+    "name", ["A", "B", "alpha", "shape", "indices", "open_weight", "names", "counts"]
+)
 def test_an_adapter_named_like_a_tensor_spoils_no_file(method, name, tmp_path):
     model = tiny.adapted(method, "roberta")
     expected = {"": logits(model, "roberta")}
@@ -94,10 +96,10 @@ def test_a_missing_head_or_a_cut_config_is_refused_by_name(method, tmp_path):
     file = tmp_path / "adapter_model.safetensors"
     kept = {k: v.clone() for k, v in load_file(file).items() if not k.endswith("bias")}
     save_file(kept, file)
-    with pytest.raises(InputError, match="adapter_model.safetensors does not fit.*lacks"):
+    with pytest.raises(InputError, match=r"adapter_model.safetensors does not fit.*lacks"):
         PeftModel.from_pretrained(tiny.base("vit"), tmp_path)
     (tmp_path / "adapter_config.json").write_text('{"peft_type": "AD')
-    with pytest.raises(InputError, match="adapter_config.json is cut short"):
+    with pytest.raises(InputError, match=r"adapter_config.json is cut short"):
         PeftModel.from_pretrained(tiny.base("vit"), tmp_path)
 
 

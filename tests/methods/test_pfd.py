@@ -228,7 +228,7 @@ def test_adapters_join_in_any_order_and_leave_again(kind, tmp_path):
 def test_a_stock_lora_joins_once_it_has_means():
     source, model = tiny.adapted("pfd", "llama"), trained_apart("llama", 1)
     ab.combine(model, lora_twin(source, "llama", 0))
-    with pytest.raises(InputError, match="Task 1 has no means.*task=1"):
+    with pytest.raises(InputError, match=r"Task 1 has no means.*task=1"):
         logits(model, "llama")
     ab.fit_means(model, [tiny.batch("llama", size=8, task=0)])
     assert_close(*([u.blocks()[-1] for u in tiny.updates(m)] for m in (model, source)))

@@ -51,7 +51,9 @@ def writer():
 
 def prompts(task, count=2, seed=0):
     """Four tokens that a task's prompts share, and four of each prompt's own."""
-    own = torch.randint(100, 30000, (count, 4), generator=torch.Generator().manual_seed(seed + task))
+    own = torch.randint(
+        100, 30000, (count, 4), generator=torch.Generator().manual_seed(seed + task)
+    )
     return torch.cat([torch.arange(4).expand(count, 4) + 4 * task, own], dim=1)
 
 
@@ -138,7 +140,7 @@ def test_a_lora_that_is_more_than_its_blocks_is_refused(options, message):
 
 
 def test_the_models_own_trained_parts_count_too():
-    with pytest.raises(InputError, match="differ in lm_head.weight"):
+    with pytest.raises(InputError, match=r"differ in lm_head.weight"):
         ab.combine(tiny.adapted("pfd", "llama", modules_to_save=["lm_head"]), lora())
 
 

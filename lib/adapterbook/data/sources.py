@@ -123,6 +123,13 @@ SOURCES = {
     "oxford_pets": _images("Parkhi et al. 2012", "timm/oxford-iiit-pet"),
     "stanford_cars": _images("Krause et al. 2013", "tanganke/stanford_cars"),
     "sun397": _images("Xiao et al. 2010", "tanganke/sun397"),
+    "banking77": Source(
+        "text_classification",
+        "accuracy",
+        "Casanueva et al. 2020 (CC BY 4.0)",
+        {"text": "text", "label": "label"},
+        ("legacy-datasets/banking77",),
+    ),
     "glue/cola": _glue("cola", "Warstadt et al. 2019", "sentence", metric="matthews"),
     "glue/sst2": _glue("sst2", "Socher et al. 2013", "sentence"),
     "glue/mrpc": _glue("mrpc", "Dolan and Brockett 2005", *_PAIR),

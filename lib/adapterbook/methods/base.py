@@ -263,6 +263,10 @@ class Method(Driven):
         """Close the current task and open another. Return whatever :meth:`as_closed` needs."""
         raise NotImplementedError
 
+    def class_features(self, x: Tensor) -> Tensor:
+        """Return the features whose means name a class, given the output layer's input."""
+        return x
+
     def as_closed(self, closing: Tensor) -> AbstractContextManager[Any]:
         """Compute, for a while, what the model did at the end of the task before."""
         return nullcontext()

@@ -86,6 +86,8 @@ class Tuner(BaseTuner):
     tuner_layer_cls = AdaptedLayer
     method_type: ClassVar[type[Method]]
     methods: dict[str, Method]
+    #: One adapted layer of each adapter, which says whether that is in use.
+    probe: list[nn.Module]
 
     def __init__(self, model: nn.Module, config: Any, adapter_name: str, **options: Any) -> None:
         if hasattr(model, "peft_config"):  # PEFT would overwrite that adapter's config
@@ -115,10 +117,10 @@ class Tuner(BaseTuner):
     def inject_adapter(
         self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
     ) -> None:
-        if adapter_name.removeprefix("open_") in ("weight", "bias"):
+        if adapter_name in ("weight", "bias") or hasattr(nn.ModuleDict(), adapter_name):
             raise InputError(
-                f"PEFT would take an adapter named {adapter_name!r} for a tensor, and leave that "
-                "out of other adapters' files. Choose another name."
+                f"PEFT would take an adapter named {adapter_name!r} for a part of a layer. "
+                "Choose another name."
             )
         given = self.peft_config[adapter_name]
         twin = next((m for m in self.methods.values() if m.config is given), None)

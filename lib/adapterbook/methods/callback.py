@@ -17,8 +17,10 @@ from adapterbook.methods.stepping import Attachment, attach, check_whole, progre
 class Callback(TrainerCallback):
     """Drive LIFT's refreshes, AdaMSS's freezing or CoTo's gates in ``Trainer``.
 
-    It is harmless on any other model. What the method is doing is added to ``state.log_history``,
-    under keys that start with ``adapterbook/``. Only later callbacks see them in their logs.
+    Under SD-LoRA and PFD it sets the head from the training data, and after a later task leaves the
+    model in eval mode. It is harmless on any other model. What the method is doing is added to
+    ``state.log_history``, under keys that start with ``adapterbook/``. Only later callbacks see
+    them in their logs.
 
     Args:
         coto: Gates for the adapter, if :class:`CoTo` suits it.
@@ -61,8 +63,10 @@ class Callback(TrainerCallback):
         if self._attachment is not None:
             self._attachment.remove()
             self._attachment = None
-        if (head := _head(kwargs["model"])) is not None and len(head.output.closed_weight):
-            kwargs["model"].eval()  # in train mode it would go on leaving out the old classes
+        if (head := _head(kwargs["model"])) is not None:
+            head.finish()
+            if head.start:  # in train mode it would go on leaving out the old classes
+                kwargs["model"].eval()
 
 
 def _head(model: Any) -> Any:

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 #: The ridge of the map that follows the features' drift, as a share of their mean variance.
-_RIDGE = 0.3
+_RIDGE = 3.0
 #: The covariance is shrunk by this much at one example for each feature, and less with more.
 _SHRINKAGE = 0.2
 

@@ -151,6 +151,16 @@ class SavedModule(ModulesToSaveWrapper):
         args, kwargs = _cast((args, kwargs), torch.float32)
         return _cast(self.modules_to_save[name](*args, **kwargs), own)
 
+    def adapter_state_dict(self, adapter_name: str, state_dict: Any) -> dict[str, Tensor]:
+        if adapter_name not in self.modules_to_save:
+            return {}
+        # PEFT has dropped each key that ends in another adapter's name.
+        own, place = (
+            self.modules_to_save[adapter_name].state_dict(),
+            f"modules_to_save.{adapter_name}",
+        )
+        return {key: state_dict.get(f"{place}.{key}", tensor) for key, tensor in own.items()}
+
     def adapter_state_dict_load_map(self, adapter_name: str) -> dict[str, str]:
         return {}  # PEFT would look each key up before the file has been checked
 

@@ -5,12 +5,11 @@ tasks' classes. Here the trained rows serve the loss alone. Once the head has gr
 with rows that :mod:`~.class_means` sets from a sample of each task.
 """
 
-import json
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
-from typing import Any, Self
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,79 +17,14 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError
 from adapterbook.methods.class_means import Moments
-from adapterbook.methods.heads import FAR, GrowingHead, GrowingLinear
+from adapterbook.methods.heads import FAR, GrowingHead
+from adapterbook.methods.means_layer import MeansLinear
 from adapterbook.methods.sample import Sample
+from adapterbook.methods.targets import find_heads, is_loaded
 
 #: Training starts with an example's own logit about this far above the other classes' mean.
 _MARGIN = 8.0
 _SHARED, _REMOVED = -1, -2
-#: Tensors that are saved with the head, but stay on the CPU and out of DDP's broadcasts.
-_NOTES = (*Moments._fields, *(f"past_{n}" for n in Moments._fields), "closing", "owners", "names")
-
-
-class MeansLinear(GrowingLinear):
-    """A growing layer that, outside training, uses its ``fitted`` rows if it has any."""
-
-    resizable = (*GrowingLinear.resizable, "fitted")
-    since_format_2 = ("fitted", *_NOTES)
-    fitted: Tensor
-    notes: dict[str, Tensor]
-    head: "MeansHead"
-    #: While set, the layer hands on its input, so that the model's logits are its features.
-    transparent = False
-
-    @classmethod
-    def adopt(cls, linear: Any, on_resize: Callable[[], None]) -> Self:
-        linear.register_buffer("fitted", linear.weight.new_empty(0))
-        linear.notes = {name: torch.empty(0) for name in _NOTES}
-        return super().adopt(linear, on_resize)
-
-    def release(self) -> None:
-        super().release()
-        del self.notes, self.head
-
-    @property
-    def weight(self) -> Tensor:
-        return self.fitted if self.fitted.numel() else self.trained()[0]
-
-    @property
-    def bias(self) -> Tensor | None:
-        if self.open_bias is None or not self.fitted.numel():
-            return self.trained()[1]
-        return -FAR * (self.notes["counts"] == 0).to(self.fitted)
-
-    def forward(self, x: Tensor) -> Tensor:
-        if self.transparent:
-            return x
-        if self.training and torch.is_grad_enabled():
-            return super().forward(x)
-        return F.linear(x, self.weight, self.bias)
-
-    def train(self, mode: bool = True) -> Self:
-        if not mode and self.fitted.numel():
-            self.head.refresh()
-        return super().train(mode)
-
-    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        self.head.refresh()
-        self.head.note_names()
-        own = {i: n for i, n in self.head.names.items() if n != f"LABEL_{i}"}
-        self.notes["names"] = torch.tensor(list(json.dumps(own).encode()), dtype=torch.uint8)
-        super()._save_to_state_dict(state, prefix, keep_vars)
-        state.update({prefix + name: note.clone() for name, note in self.notes.items()})
-
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        if mine := f"{prefix}open_weight" in state:
-            self.notes = {n: state.pop(prefix + n, torch.empty(0)).cpu().clone() for n in _NOTES}
-        super()._load_from_state_dict(state, prefix, *args)
-        if mine:
-            self.head.sample = Sample(range(0))  # it may be of another task
-            self.head.name_classes(read_names(self.notes["names"]))
-
-
-def read_names(stored: Tensor) -> dict[int, str]:
-    """Return the class names in a head's ``names`` tensor, which holds JSON."""
-    return {int(i): name for i, name in json.loads(bytes(stored.tolist()) or "{}").items()}
 
 
 class MeansHead(GrowingHead):
@@ -105,6 +39,8 @@ class MeansHead(GrowingHead):
         self.fitted_to: list[float] | None = None
         #: Whether it has trained on labels that it could not see.
         self.blind = False
+        #: Whether the base model's checkpoint brought the first task's rows.
+        self.pretrained = any(is_loaded(getattr(self.model, n)) for n in find_heads(self.model))
         if self.output is not None:
             self.output.head = self
 
@@ -138,6 +74,8 @@ class MeansHead(GrowingHead):
     def take(self, sample: Sample, smoothing: float = 0.0) -> None:
         """Set the head from a pass over the open task's data, to train with label ``smoothing``."""
         if sample.batches:
+            if self.sample.counts.keys() - sample.counts.keys():
+                self.refresh()  # the last chance for classes that the new sample lacks
             self.sample, self.fitted_to, sample.complete = sample, None, True
             self.refresh(smoothing)
 
@@ -148,40 +86,42 @@ class MeansHead(GrowingHead):
         """
         if not (self.sample.batches and self.active) or self.output.transparent:
             return
-        with torch.inference_mode(False), torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
             if (checksum := self._checksum()) != self.fitted_to:
                 Context().run(self._fit, smoothing)  # outside any call of PFD's
                 self.fitted_to = checksum
 
     def _fit(self, smoothing: float | None) -> None:
         labels = torch.cat([batch["labels"].flatten() for batch in self.sample.batches])
-        after = before = self._features()
+        inputs, after = self._features()
+        before = after
         if (past := self.moments("past_")) is not None:
             if len(self.sample.before) != len(after):
                 with self.method.as_closed(self.output.notes["closing"]):
-                    self.sample.before = self._features()
+                    self.sample.before = self._features()[1]
             before = self.sample.before
         if not (finite := (before + after).isfinite().all(1)).any():
             return
         labels, before, after = labels[finite], before[finite], after[finite]
-        own = now = Moments.of(after, labels, self.output.out_features)
+        now = Moments.of(after, labels, self.output.out_features)
         if past is not None:
-            now = past.moved(before, after).joined(own)
+            now = past.moved(before, after).joined(now)
         if (last := self.moments()) is not None:  # a task may go on without some of its classes
             absent = now.counts == 0
             now.counts[absent], now.means[absent] = last.counts[absent], last.means[absent]
         self.keep(now)
         if smoothing is not None and self._untrained():
-            self._start_rows(own, after, labels, smoothing)
+            self._start_rows(inputs[finite], labels, smoothing)
 
-    def _features(self) -> Tensor:
+    def _features(self) -> tuple[Tensor, ...]:
+        """Return the output layer's inputs for the sample, and the features of its classes."""
         device, parts = self.method.first.shape.device, []
         with self._reading():
             for batch in self.sample.batches:
                 inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
                 del inputs["labels"]
                 parts.append(self.model(**inputs)[0].float().cpu())
-        return torch.cat(parts)
+        return torch.cat(parts).tensor_split([self.output.in_features], dim=1)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -208,11 +148,14 @@ class MeansHead(GrowingHead):
     def _untrained(self) -> bool:
         """Whether the open rows are still as they were drawn."""
         notes, closed = self.output.notes, len(self.output.closed_weight)
+        if (self.pretrained and not closed) or not self.output.open_weight.requires_grad:
+            return False
         return not (self._adapted() or notes["past_counts"][closed:].any())
 
-    def _start_rows(self, own: Moments, features: Tensor, labels: Tensor, smoothing: float) -> None:
+    def _start_rows(self, features: Tensor, labels: Tensor, smoothing: float) -> None:
         """Start the loss from rows that are about right, so that it has no cause to move far."""
-        rows, classes, wanted = own.rows(shrinkage=1.0), len(self.sample.classes), _MARGIN
+        rows = Moments.of(features, labels, self.output.out_features).rows(shrinkage=1.0)
+        classes, wanted = len(self.sample.classes), _MARGIN
         if smoothing:  # a smoothed loss is least at this margin
             gap = math.log(1 + classes * (1 - smoothing) / smoothing)
             wanted = min(wanted, gap * (classes - 1) / classes)
@@ -227,16 +170,15 @@ class MeansHead(GrowingHead):
             self.grow(classes) if classes else close()  # without a head, growing is refused
             return
         self.refresh()
-        if classes:
-            self._check_fitted(self.blind)
+        if classes and self.blind:
+            self._check_fitted()
         now, owners = self.moments() if self.by_means else None, self.owners()
         if classes:
             self.grow(classes)
         else:  # the new task shares the open classes
             owners[len(self.output.closed_weight) :] = _SHARED
-        self.output.notes["owners"] = F.pad(
-            owners, (0, classes), value=len(self.method.first.ranks)
-        )
+        task = len(self.method.first.ranks)
+        self.output.notes["owners"] = F.pad(owners, (0, classes), value=task)
         closing = close()
         self.output.notes["closing"] = torch.empty(0) if closing is None or not now else closing
         self.restart(now and now.padded(0, classes))
@@ -266,15 +208,20 @@ class MeansHead(GrowingHead):
         self.output.notes["owners"] = owners
         self.restart(moments)
 
+    def finish(self) -> None:
+        """Take the means of a task that has trained, and let its examples go."""
+        self.refresh()
+        self.sample = Sample(range(0))
+
     def restart(self, moments: Moments | None) -> None:
         """Take these as the statistics of all tasks so far, and forget the sample."""
         self.keep(moments, "past_")
         self.keep(moments)
         self.sample, self.fitted_to, self.blind = Sample(range(0)), None, False
 
-    def _check_fitted(self, trained: bool) -> None:
+    def _check_fitted(self) -> None:
         seen = self.output.notes["counts"][len(self.output.closed_weight) :].any()
-        if trained and self.by_means and not seen:
+        if self.by_means and not seen and self._adapted():
             raise InputError(
                 "This task trained without its labels reaching the model, so its classes have no "
                 "means. Call adapterbook.fit_means(model, batches) with its labelled batches, or "
@@ -285,9 +232,10 @@ class MeansHead(GrowingHead):
         if not (self.active and self.by_means) or self.output.transparent:
             return super()._with_loss(forward, inputs)
         if not (self.model.training and torch.is_grad_enabled()):
-            fitting = getattr(self.method, "collecting", False)
-            if self.output.fitted.numel() and not (self.sample.batches or fitting):
-                self._check_fitted(self._adapted())
+            if self.output.fitted.numel() and not getattr(self.method, "collecting", False):
+                if self.model.training:  # or else going into eval mode has done it
+                    self.refresh()
+                self._check_fitted()
             return super()._with_loss(forward, inputs)
         if not self.sample.batches:
             self.sample = self.new_sample()

@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 import torch.distributed as dist
@@ -380,6 +380,17 @@ class PFD(Method):
             blocks = update.blocks()
             like = {n: torch.zeros_like(getattr(blocks[0], n)) for n in ("mean", "variance")}
             update.set_blocks([*blocks, fresh._replace(**like)])
+
+    def class_features(self, x: Tensor) -> Tensor:
+        """For a text, take the mean of its tokens, which a wrong route moves less than any one.
+
+        A method that merges cannot do so, since a plain model's head reads one token.
+        """
+        call, model = pfd_calls.current(self), cast(Any, self.model)
+        if call.tokens is None or call.hidden is None or model.config.is_encoder_decoder:
+            return x
+        mean = call.pool(call.hidden, "The backbone").to(x)
+        return mean if x.ndim == 2 else mean[:, None].expand(-1, x.shape[1], -1)
 
     @contextmanager
     def as_closed(self, closing: Tensor) -> Iterator[None]:

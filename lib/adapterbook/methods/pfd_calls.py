@@ -43,6 +43,8 @@ class Call:
     #: Its tokens or their embeddings, and by layer the features and spread that await a gradient.
     tokens: Tensor | None = None
     features: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)
+    #: What the backbone made of each token.
+    hidden: Tensor | None = None
 
     def pool(self, y: Tensor, name: str, largest: bool = False) -> Tensor:
         """Average a layer's output over each example's prompt, or take its ``largest`` values."""
@@ -133,6 +135,7 @@ class Calls:
             if not call.routes:
                 self._see_prompt(call, forward, inputs)
             output = forward(**inputs)
+            call.hidden = next(iter(_hidden(output)), None)
             for carrier in [*_hidden(output), *_caches(output)]:
                 setattr(carrier, _TAG, call.routes)
             return output

@@ -13,7 +13,7 @@ from adapterbook.methods.bridge import read_adapter, saved_modules, sketch_of
 from adapterbook.methods.class_means import Moments
 from adapterbook.methods.coto import KEEP_BASE
 from adapterbook.methods.files import PREFIX, SKETCH, UPDATE, check_base
-from adapterbook.methods.means_head import read_names
+from adapterbook.methods.means_layer import read_names
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
 from adapterbook.methods.pfd_tasks import pfd_of

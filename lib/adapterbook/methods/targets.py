@@ -38,25 +38,23 @@ def find_heads(model: nn.Module) -> list[str]:
     ]
 
 
+def is_loaded(module: nn.Module) -> bool:
+    """Whether a checkpoint brought any of a module's weights, which Transformers then marks."""
+    return any(hasattr(weight, "_is_hf_initialized") for weight in module.parameters())
+
+
 def find_unloaded(model: nn.Module, outside: Iterable[str] = ()) -> list[str]:
-    """Name the layers around the blocks that the checkpoint lacked, such as a new pooler.
-
-    Transformers draws these at random at each load, and marks the tensors that it did load.
-    """
-
-    def loaded(module: nn.Module) -> bool:
-        return any(hasattr(weight, "_is_hf_initialized") for weight in module.parameters())
-
+    """Name the layers around the blocks that each load draws at random, such as a new pooler."""
     output = getattr(model, "get_output_embeddings", lambda: None)()
     # A copy of a model has lost the marks, so its pooler is saved in any case.
-    marked, from_disk = loaded(model), bool(getattr(model, "name_or_path", None))
+    marked, from_disk = is_loaded(model), bool(getattr(model, "name_or_path", None))
     found = []
     for path, module in model.named_modules():
         name = path.removesuffix(".original_module")
         if not isinstance(module, nn.Linear | nn.LayerNorm) or module is output or block_of(name):
             continue
         named = any(f".{part}." in f".{name}." for part in (*outside, "modules_to_save"))
-        drawn = not loaded(module) if marked else from_disk and "pooler" in name
+        drawn = not is_loaded(module) if marked else from_disk and "pooler" in name
         if drawn and not named and "base_layer" not in name and list(module.parameters()):
             found.append(name)
     return found
