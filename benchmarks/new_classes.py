@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import pandas as pd
 import torch
 import transformers as tf
 from datasets import Dataset
@@ -20,10 +21,12 @@ from adapterbook.runs.training.models import fit_positions, load_base
 from benchmarks.harness import MODELS, Bench
 
 RATES, EPOCHS, BATCH, PIXELS = (1e-4, 3e-4, 1e-3), 2, 16, 56
+#: The most training rows of a class. Some of Banking77's have fewer.
+SHOTS = 50
 CONFIGS = {"sd_lora": ab.SDLoraConfig, "pfd": ab.PFDConfig}
 #: For each kind of input, the model and the data.
 STREAMS: dict[str, Any] = {
-    "text": ("minilm", {"name": "banking77", "tasks": 7, "shots": 50}),
+    "text": ("minilm", {"name": "banking77", "tasks": 7}),
     "images": ("dinov2", {"name": "cifar100", "classes": 50, "tasks": 5, "shots": 30}),
 }
 Rows = list[dict[str, Any]]
@@ -44,7 +47,7 @@ class Stream:
             if kind == "text"
             else Images(base.processor, base.model.config, None if bench.smoke else PIXELS)
         )
-        self.train = [self.rows(task.train) for task in self.tasks]
+        self.train = [self.rows(_few(task.train)) for task in self.tasks]
         self.test = [row for task in self.tasks for row in self.rows(task.test)]
 
     def base(self) -> Any:
@@ -75,9 +78,15 @@ class Stream:
     def measured(self, arms: dict[str, tuple[Tensor, Tensor]]) -> Measurement:
         """Turn each arm's logits and labels into its accuracy over all classes."""
         hits = {name: logits.argmax(1) == labels for name, (logits, labels) in arms.items()}
-        setting = f"{self.bench.name(self.model)}, {self.data}, {len(self.test)} test rows"
+        rows = f"{sum(map(len, self.train))} training and {len(self.test)} test rows"
+        setting = f"{self.bench.name(self.model)}, {self.data}, {rows}"
         samples = {name: [100 * int(hit.sum()) / len(hit)] for name, hit in hits.items()}
         return Measurement(name="accuracy", setting=setting, unit="percent", samples=samples)
+
+
+def _few(split: Dataset) -> Dataset:
+    drawn = pd.Series(list(split["label"])).sample(frac=1, random_state=0)
+    return split.select(sorted(drawn.groupby(drawn).head(SHOTS).index))
 
 
 def frozen(kind: str, bench: Bench) -> Iterator[Measurement]:
