@@ -148,3 +148,17 @@ def test_a_target_whose_name_ends_another_modules_leaves_that_alone(method):
     (layer,) = adapted_modules(model).values()
     assert (layer.in_features, layer.out_features) == (8, 12)
     assert layer is base["out"]
+
+
+@every_method
+def test_positions_that_were_drawn_for_another_image_size_are_saved(method, tmp_path):
+    tiny.base("vit").save_pretrained(tmp_path / "base")
+    pixels, options = torch.randn(2, 3, 12, 12), {"image_size": 12, "ignore_mismatched_sizes": True}
+
+    def load():
+        return tf.AutoModelForImageClassification.from_pretrained(tmp_path / "base", **options)
+
+    model = tiny.disturb(get_peft_model(load(), CONFIGS[method]())).eval()
+    model.save_pretrained(tmp_path / "adapter")
+    loaded = PeftModel.from_pretrained(load(), tmp_path / "adapter")
+    assert_same(loaded(pixel_values=pixels).logits, model(pixel_values=pixels).logits)

@@ -1,10 +1,12 @@
 """A head that learns new classes without the old data, however it is trained and stored."""
 
+import pickle
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers as tf
-from peft import PeftModel, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from torch.testing import assert_close
 
 import adapterbook as ab
@@ -12,6 +14,7 @@ import tiny
 from adapterbook.errors import InputError
 from adapterbook.methods import sample
 from adapterbook.methods.bridge import method_of
+from adapterbook.methods.targets import find_targets
 from tiny import assert_same
 
 METHODS = pytest.mark.parametrize("method", tiny.CONTINUAL)
@@ -91,7 +94,7 @@ def test_classes_of_different_tasks_are_told_apart(method, kind, way, tmp_path):
 @METHODS
 def test_the_authors_head_keeps_no_means_and_does_worse(method):
     model = sequence(method, loop, head="random")
-    assert method_of(model).head.moments() is None
+    assert method_of(model).head.output.moments() is None
     assert accuracy(model) < 0.7
 
 
@@ -159,7 +162,7 @@ def test_a_task_whose_labels_never_reached_the_model_waits_for_them(method):
 def test_a_task_may_go_on_with_some_of_its_classes_or_with_no_new_ones(method, tmp_path):
     model = sequence(method, loop)
     trainer(model, {k: v[::2] for k, v in data(2).items()}, tmp_path, max_steps=2).train()
-    assert accuracy(model) > 0.9
+    assert set(scores(model).argmax(1).tolist()) == set(range(6))
     ab.next_task(model)
     trainer(model, data(2, seed=5), tmp_path).train()
     assert set(scores(model).argmax(1).tolist()) == set(range(6))
@@ -218,7 +221,7 @@ def test_pfd_reads_a_text_by_the_mean_of_its_real_tokens(kind):
     del inputs["labels"]
     output, mask = model(**inputs, output_hidden_states=True), inputs["attention_mask"][..., None]
     mean = (output.hidden_states[-1] * mask).sum(1) / mask.sum(1)
-    expected = mean @ method_of(model).head.moments().rows().T
+    expected = mean @ method_of(model).head.output.moments().rows().T
     assert_close(output.logits, expected, atol=0.05, rtol=1e-3)
 
 
@@ -230,3 +233,108 @@ def test_a_head_that_the_checkpoint_brought_is_not_started_anew(pretrained, tmp_
     trainer(model, data(0), tmp_path, learning_rate=0).train()
     assert torch.equal(scores(model), before) == pretrained
     assert not method_of(model).head.sample.batches
+
+
+@METHODS
+def test_two_more_examples_join_a_tasks_means_and_do_not_replace_them(method, tmp_path):
+    before = scores(model := sequence(method, loop)).argmax(1)
+    trainer(model, data(2, count=2, seed=3), tmp_path, max_steps=1, learning_rate=1e-6).train()
+    assert method_of(model).head.output.moments().counts.tolist() == [128] * 4 + [129] * 2
+    assert (scores(model).argmax(1) == before).float().mean() > 0.97
+
+
+def test_a_class_that_fit_means_did_not_see_is_sampled_as_it_trains():
+    ab.next_task(model := sequence("sd_lora", loop, tasks=2), 2)
+    ab.fit_means(model, [{name: tensor[::2] for name, tensor in data(2).items()}])
+    loop(model, data(2))
+    assert method_of(model).head.sample.counts == {4: 16, 5: 128}
+    assert 5 in scores(model).argmax(1)
+
+
+def test_the_drift_of_whole_modules_that_train_is_followed_too():
+    model = sequence("sd_lora", loop, tasks=2, modules_to_save=["layernorm"])
+    head, new = method_of(model).head, sample.Sample(range(4, 6))
+    new.offer(data(2))
+    before = head.features(new)[1]
+    ab.next_task(model, 2)
+    loop(model, data(2), steps=1)
+    model.eval()
+    assert not torch.allclose(head.features(new)[1], before, atol=1e-3)
+    assert_close(head.sample.at_closing, before)
+
+
+def test_a_task_whose_direction_starts_at_random_counts_as_untrained():
+    ab.next_task(model := sequence("sd_lora", loop, tasks=2, normalise_current=True), 2)
+    assert scores(model).argmax(1).max() == 3
+
+
+def test_a_pickle_holds_the_head_but_no_example():
+    model = sequence("sd_lora", loop)
+    stored = pickle.dumps(model)
+    assert data(2)["pixel_values"][0].numpy().tobytes() not in stored
+    assert_same(scores(pickle.loads(stored)), scores(model))
+
+
+def test_switching_the_adapter_off_in_training_takes_no_means(monkeypatch):
+    model = sequence("sd_lora", loop)
+    monkeypatch.setattr(method_of(model).head, "features", pytest.fail)
+    with model.disable_adapter():
+        assert model(pixel_values=data(0)["pixel_values"]).logits.shape == (32, 2)
+
+
+@METHODS
+def test_an_adapter_made_from_anothers_config_has_its_head(method):
+    expected = scores(model := sequence(method, loop))
+    model.add_adapter("twin", model.peft_config["default"])
+    model.set_adapter("twin")
+    assert_same(scores(model), expected)
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __init__(self, rows):
+        self.rows = rows
+
+    def __iter__(self):
+        return iter(self.rows)
+
+
+@pytest.mark.parametrize("loss", ["plain", "smoothed", "custom"])
+def test_a_stream_gets_its_means_under_any_loss(loss, tmp_path):
+    def train(model, batch):
+        made = trainer(model, batch, tmp_path, label_smoothing_factor=0.1 * (loss == "smoothed"))
+        made.train_dataset = Stream(made.train_dataset)
+        if loss == "custom":
+            made.compute_loss_func = lambda out, labels, **_: F.cross_entropy(out.logits, labels)
+        made.train()
+
+    assert accuracy(sequence("pfd", train)) > 0.75
+
+
+def test_a_token_task_under_a_loss_of_ones_own_goes_on_without_means():
+    config = tiny.base("roberta").config
+    model = get_peft_model(tf.RobertaForTokenClassification(config), ab.SDLoraConfig()).train()
+    optimizer, ids = tiny.adamw(model), tiny.batch("roberta")["input_ids"]
+    model(input_ids=ids).logits.square().mean().backward()
+    optimizer.step()
+    ab.next_task(model, 2)
+    assert model.eval()(input_ids=ids).logits.shape == (4, 9, 5)
+
+
+@pytest.mark.parametrize("first_label", [0, 4])
+def test_an_appended_lora_gets_class_means_from_its_labelled_batches(first_label):
+    own = data(2) | {"labels": data(0)["labels"]}
+    config = LoraConfig(r=2, target_modules=find_targets(base()), modules_to_save=["classifier"])
+    loop(lora := get_peft_model(base(), config), own)
+    model = ab.combine(sequence("pfd", loop, tasks=2), lora, head="append")
+    ab.fit_means(model, [own | {"labels": own["labels"] + first_label}])
+    assert method_of(model).head.output.moments().counts.tolist() == [128] * 4 + [16] * 2
+    assert accuracy(model) > 0.9
+
+
+def test_names_stay_distinct_when_joined_and_are_free_once_removed():
+    _, model = joined()
+    ab.combine(model, joined()[1], head="append")
+    assert len(model.config.label2id) == 12
+    ab.remove_task(model, 0)
+    ab.next_task(model, labels=["a0", "b0"])
+    assert model.config.label2id["a0"] == 12

@@ -263,6 +263,10 @@ class Method(Driven):
         """Close the current task and open another. Return whatever :meth:`as_closed` needs."""
         raise NotImplementedError
 
+    def has_trained(self) -> bool:
+        """Whether the open task's block has left its start."""
+        return any(update.B.any() for update in self.updates.values())
+
     def class_features(self, x: Tensor) -> Tensor:
         """Return the features whose means name a class, given the output layer's input."""
         return x

@@ -37,7 +37,13 @@ from adapterbook.methods.files import (
 from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
 from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
-from adapterbook.methods.targets import check_experts, find_heads, find_targets, find_unloaded
+from adapterbook.methods.targets import (
+    check_experts,
+    find_drawn,
+    find_heads,
+    find_targets,
+    find_unloaded,
+)
 from adapterbook.methods.wrapping import Wrap
 
 FORMAT_VERSION = 2
@@ -123,7 +129,7 @@ class Tuner(BaseTuner):
                 "Choose another name."
             )
         given = self.peft_config[adapter_name]
-        twin = next((m for m in self.methods.values() if m.config is given), None)
+        twin = next((name for name, m in self.methods.items() if m.config is given), None)
         # Work on a copy, so that one config can serve several models.
         config = self.peft_config[adapter_name] = copy.deepcopy(self.peft_config[adapter_name])
         heads = find_heads(model)
@@ -139,7 +145,7 @@ class Tuner(BaseTuner):
         if hasattr(model, "hf_device_map"):
             _bring_onto_cpu(method)
         if twin is not None:
-            method.inherit(twin)
+            method.inherit(self.methods[twin])
         super().inject_adapter(model, adapter_name, *args, **kwargs)
         for name, module in model.named_modules():
             if isinstance(module, ModulesToSaveWrapper):
@@ -151,6 +157,9 @@ class Tuner(BaseTuner):
         if method.continual:
             self._show_classes(of_base=True)
             method.head = MeansHead(method, head_modules(model, adapter_name))
+            for module in model.modules() if twin is not None else ():
+                if isinstance(module, SavedModule) and twin in (copies := module.modules_to_save):
+                    copies[adapter_name].load_state_dict(copies[twin].state_dict())
             self._show_classes()
 
     def _bases(self, model: nn.Module, config: Any) -> dict[str, nn.Module]:
@@ -203,15 +212,21 @@ class Tuner(BaseTuner):
         layers: Any = (layer for layer in self.probe if not layer.disable_adapters)
         return next((u.method for layer in layers for u in layer.updates().values()), None)
 
-    def set_adapter(self, *args: Any, **kwargs: Any) -> None:
-        self._fit_heads()
-        super().set_adapter(*args, **kwargs)
+    def __getstate__(self) -> dict[str, Any]:
+        self._fit_heads()  # since a pickle leaves out their samples
+        return super().__getstate__()
+
+    def set_adapter(self, adapter_name: Any, *args: Any, **kwargs: Any) -> None:
+        if adapter_name not in (self.active_adapter, self.active_adapters):
+            self._fit_heads()
+        super().set_adapter(adapter_name, *args, **kwargs)
         self._show_classes()
 
     def _enable_adapter_layers(self, *args: Any, **kwargs: Any) -> None:
-        self._fit_heads()
         super()._enable_adapter_layers(*args, **kwargs)
         self._show_classes()
+        if not self.model.training:  # it may have left train mode while the adapter was off
+            self._fit_heads()
 
     def delete_adapter(self, adapter_name: str) -> None:
         super().delete_adapter(adapter_name)
@@ -298,6 +313,8 @@ class Tuner(BaseTuner):
         own = {k: v for k, v in model.state_dict().items() if f"{UPDATE}{adapter_name}." in k}
         state = {key: state_dict.get(key, tensor) for key, tensor in own.items()}
         method = method_of(model, adapter_name)
+        for name, tensor in find_drawn(method.model, method.config.modules_to_save or ()).items():
+            state[PREFIX + name] = tensor.detach()
         return state | ({SKETCH: sketch_of(method)} if method.needs_its_base else {})
 
     @classmethod

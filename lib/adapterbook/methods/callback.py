@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -48,9 +49,10 @@ class Callback(TrainerCallback):
             progress_of(optimizer).update(done=0, memory={})
         progress_of(optimizer, done=state.global_step)
         if (head := _head(model)) is not None:
-            sample = head.new_sample()
-            sample.fill(_batches(kwargs["train_dataloader"], args.per_device_train_batch_size))
-            head.take(sample, args.label_smoothing_factor)
+            # A stream is sampled as it trains, since it may not come twice. That needs its labels.
+            stream = isinstance(kwargs["train_dataloader"].dataset, IterableDataset)
+            if not stream or args.label_smoothing_factor:
+                _set_head(head, kwargs["train_dataloader"], args, state.max_steps)
         self._attachment = attach(model, kwargs["optimizer"], state.max_steps, coto)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
@@ -64,6 +66,8 @@ class Callback(TrainerCallback):
             self._attachment.remove()
             self._attachment = None
         if (head := _head(kwargs["model"])) is not None:
+            if head.blind and not head.labelled:  # a stream, under a loss of the user's own
+                _set_head(head, kwargs["train_dataloader"], args, state.max_steps)
             head.finish()
             if head.start:  # in train mode it would go on leaving out the old classes
                 kwargs["model"].eval()
@@ -74,9 +78,15 @@ def _head(model: Any) -> Any:
     return None if head is None or head.output is None else head
 
 
-def _batches(loader: Any, size: int) -> Iterator[Any]:
-    """Go through all of a loader's data, in one shuffled order on every rank and resume."""
-    loader = getattr(loader, "base_dataloader", loader)
+def _set_head(head: Any, loader: Any, args: Any, steps: int) -> None:
+    """Show a head the training data, in one shuffled order on every rank and at every resume."""
+    loader, size = getattr(loader, "base_dataloader", loader), args.per_device_train_batch_size
+    order, most = None, steps * args.gradient_accumulation_steps
     if not isinstance(data := loader.dataset, IterableDataset):
-        order = torch.randperm(len(data), generator=generator(0, "sample")).tolist()
+        order, most = torch.randperm(len(data), generator=generator(0, "sample")).tolist(), None
+
+    def batches() -> Iterator[Any]:  # starting a loader draws a seed, so it waits for `fill`
         yield from DataLoader(data, size, sampler=order, collate_fn=loader.collate_fn)
+
+    (sample := head.new_sample()).fill(islice(batches(), most))
+    head.take(sample, args.label_smoothing_factor)

@@ -1,4 +1,4 @@
-"""The head of a continual adapter: it names its classes, and predicts among them by their means.
+"""The head of a continual adapter, which predicts among its classes by their means.
 
 Rows that were trained in different tasks were never compared, so they cannot choose between those
 tasks' classes. Here the trained rows serve the loss alone. Once the head has grown, it predicts
@@ -17,14 +17,17 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError
 from adapterbook.methods.class_means import Moments
-from adapterbook.methods.heads import FAR, GrowingHead
+from adapterbook.methods.heads import GrowingHead
+from adapterbook.methods.layers import SavedModule
 from adapterbook.methods.means_layer import MeansLinear
+from adapterbook.methods.ranks import of_first_rank
 from adapterbook.methods.sample import Sample
 from adapterbook.methods.targets import find_heads, is_loaded
 
 #: Training starts with an example's own logit about this far above the other classes' mean.
 _MARGIN = 8.0
-_SHARED, _REMOVED = -1, -2
+#: In place of the task that added a class: several tasks or an unknown one, and a removed one.
+SHARED, REMOVED = -1, -2
 
 
 class MeansHead(GrowingHead):
@@ -34,50 +37,45 @@ class MeansHead(GrowingHead):
 
     def __init__(self, method: Any, modules: list[nn.Module]) -> None:
         super().__init__(method.model, modules, getattr(method.config, "mask_old_classes", True))
-        self.method, self.sample = method, Sample(range(0))
+        self.method, self.sample = method, Sample()
         #: A checksum of the adapter that the means were last taken from.
         self.fitted_to: list[float] | None = None
-        #: Whether it has trained on labels that it could not see.
-        self.blind = False
+        #: Whether the open task has trained without labels, and whether it has shown any.
+        self.blind = self.labelled = False
         #: Whether the base model's checkpoint brought the first task's rows.
         self.pretrained = any(is_loaded(getattr(self.model, n)) for n in find_heads(self.model))
         if self.output is not None:
             self.output.head = self
 
-    def moments(self, which: str = "") -> Moments | None:
-        """Return the statistics of all classes, or with ``"past_"`` those of the earlier tasks."""
-        stored = Moments(*(self.output.notes[which + name] for name in Moments._fields))
-        return stored if stored.counts.numel() else None
-
-    def keep(self, moments: Moments | None, which: str = "") -> None:
-        """Store what :meth:`moments` returns, and set the rows that follow from it."""
-        parts = moments or [torch.empty(0)] * 3
-        self.output.notes |= {which + n: p for n, p in zip(Moments._fields, parts, strict=True)}
-        if not which:
-            grown = moments is not None and len(self.output.closed_weight)
-            rows = moments.rows() if moments and grown else torch.empty(0)
-            self.output.fitted = rows.to(self.output.open_weight)
+    @property
+    def wants_means(self) -> bool:
+        """Whether its config asks for means, and its task has one class for each example."""
+        wanted = getattr(self.method.config, "head", None) == "means" and self.output is not None
+        single = wanted and self.one_class_each(torch.tensor(0))
+        return single and self.output.out_features == len(self.names)
 
     @property
     def by_means(self) -> bool:
         """Whether it keeps means. It cannot once it has closed a class without them."""
-        wanted = getattr(self.method.config, "head", None) == "means" and self.output is not None
-        if not wanted or not self.one_class_each(torch.tensor(0)):
-            return False
-        whole = self.output.out_features == len(self.names)
-        return whole and bool(self.output.fitted.numel() or not len(self.output.closed_weight))
+        output = self.output
+        return self.wants_means and bool(output.fitted.numel() or not len(output.closed_weight))
 
     def new_sample(self) -> Sample:
         """Return an empty sample, which wants the open task's classes if it keeps means."""
-        return Sample(range(self.start, self.output.out_features) if self.by_means else range(0))
+        sample = Sample(range(self.start, self.output.out_features) if self.by_means else range(0))
+        sample.earlier = self.output.moments() if self.by_means else None
+        return sample
 
     def take(self, sample: Sample, smoothing: float = 0.0) -> None:
         """Set the head from a pass over the open task's data, to train with label ``smoothing``."""
+        self.labelled |= sample.labelled
         if sample.batches:
-            if self.sample.counts.keys() - sample.counts.keys():
-                self.refresh()  # the last chance for classes that the new sample lacks
-            self.sample, self.fitted_to, sample.complete = sample, None, True
+            self.refresh()
+            sample.sealed, sample.earlier = set(sample.counts), self.output.moments()
+            self.sample, self.fitted_to = sample, None
             self.refresh(smoothing)
+        for row in self.output.parameters() if sample.classes else ():
+            row.data.copy_(of_first_rank(row.data))
 
     def refresh(self, smoothing: float | None = None) -> None:
         """Take the means again, if the adapter has changed since they were taken.
@@ -87,70 +85,91 @@ class MeansHead(GrowingHead):
         if not (self.sample.batches and self.active) or self.output.transparent:
             return
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            if (checksum := self._checksum()) != self.fitted_to:
+            if self._checksum() != self.fitted_to:
                 Context().run(self._fit, smoothing)  # outside any call of PFD's
-                self.fitted_to = checksum
+                self.fitted_to = self._checksum()
 
     def _fit(self, smoothing: float | None) -> None:
-        labels = torch.cat([batch["labels"].flatten() for batch in self.sample.batches])
-        inputs, after = self._features()
-        before = after
-        if (past := self.moments("past_")) is not None:
-            if len(self.sample.before) != len(after):
-                with self.method.as_closed(self.output.notes["closing"]):
-                    self.sample.before = self._features()[1]
-            before = self.sample.before
+        sample, labels = self.sample, self.sample.labels()
+        inputs, after = self.features(sample)
+        if smoothing is not None:
+            sample.at_first = after
+        old, before = self._known(after)
         if not (finite := (before + after).isfinite().all(1)).any():
             return
         labels, before, after = labels[finite], before[finite], after[finite]
         now = Moments.of(after, labels, self.output.out_features)
-        if past is not None:
-            now = past.moved(before, after).joined(now)
-        if (last := self.moments()) is not None:  # a task may go on without some of its classes
+        if old is not None:
+            now = old.moved(before, after).joined(now)
+        if (earlier := sample.earlier) is not None:  # a task may go on without some of its classes
             absent = now.counts == 0
-            now.counts[absent], now.means[absent] = last.counts[absent], last.means[absent]
-        self.keep(now)
+            now.counts[absent], now.means[absent] = earlier.counts[absent], earlier.means[absent]
+        self.output.keep(now)
         if smoothing is not None and self._untrained():
             self._start_rows(inputs[finite], labels, smoothing)
 
-    def _features(self) -> tuple[Tensor, ...]:
-        """Return the output layer's inputs for the sample, and the features of its classes."""
-        device, parts = self.method.first.shape.device, []
-        with self._reading():
-            for batch in self.sample.batches:
-                inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
-                del inputs["labels"]
-                parts.append(self.model(**inputs)[0].float().cpu())
-        return torch.cat(parts).tensor_split([self.output.in_features], dim=1)
+    def _known(self, after: Tensor) -> tuple[Moments | None, Tensor]:
+        """Return the statistics that the sample joins, and its features when they were taken."""
+        sample, past = self.sample, self.output.moments("past_")
+        if sample.earlier is not None:
+            of_this_task = sample.earlier.counts.sum() - (past.counts.sum() if past else 0)
+            if len(after) < of_this_task / 2:  # too few to replace the task's earlier examples
+                return sample.earlier, sample.at_first if len(sample.at_first) == len(
+                    after
+                ) else after
+        if past is not None and len(sample.at_closing) != len(after):
+            with self.method.as_closed(self.output.notes["closing"]), self._modules_as_closed():
+                sample.at_closing = self.features(sample)[1]
+        return past, after if past is None else sample.at_closing
 
-    @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def features(self, sample: Sample) -> tuple[Tensor, ...]:
+        """Return the output layer's inputs for a sample, and the features of its classes."""
         modes = {module: module.training for module in self.model.modules()}
+        device, parts = self.method.first.shape.device, []
         self.output.transparent = True
         try:
             self.model.eval()
-            yield
+            for batch in sample.batches:
+                inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
+                del inputs["labels"]
+                parts.append(self.model(**inputs)[0].float().cpu())
         finally:
             self.output.transparent = False
             for module, training in modes.items():
                 module.training = training
+        return torch.cat(parts).tensor_split([self.output.in_features], dim=1)
+
+    def _others(self) -> list[nn.Parameter]:
+        """Return what trains in whole modules, and so moves the features as the updates do."""
+        saved = (module for module in self.model.modules() if isinstance(module, SavedModule))
+        copies = (m.modules_to_save[name] for m in saved for name in m.active_adapters)
+        own = {id(row) for row in self.output.parameters()}
+        return [p for copy in copies for p in copy.parameters() if id(p) not in own]
+
+    @contextmanager
+    def _modules_as_closed(self) -> Iterator[None]:
+        others, then = self._others(), self.output.notes["past_modules"]
+        now, sizes = [p.data for p in others], [p.numel() for p in others]
+        try:
+            for weight, old in zip(others, then.split(sizes) if len(then) else (), strict=False):
+                weight.data = old.view_as(weight).to(weight)
+            yield
+        finally:
+            for weight, data in zip(others, now, strict=True):
+                weight.data = data
 
     def _checksum(self) -> list[float]:
         held = [tensor for update in self.method.updates.values() for tensor in update.buffers()]
-        trained = [p for p in self.model.parameters() if p.requires_grad]
-        tensors = (*self.method.parameters(), *held, *trained)
-        return [float(tensor.double().square().sum().nan_to_num()) for tensor in tensors]
-
-    def _adapted(self) -> bool:
-        """Whether the open task has trained."""
-        return any(update.B.any() for update in self.method.updates.values())
+        tensors = (*self.method.parameters(), *held, *self._others())
+        sums = [float(tensor.double().square().sum().nan_to_num()) for tensor in tensors]
+        return [len(self.sample.batches), *sums]
 
     def _untrained(self) -> bool:
         """Whether the open rows are still as they were drawn."""
         notes, closed = self.output.notes, len(self.output.closed_weight)
         if (self.pretrained and not closed) or not self.output.open_weight.requires_grad:
             return False
-        return not (self._adapted() or notes["past_counts"][closed:].any())
+        return not (self.method.has_trained() or notes["past_counts"][closed:].any())
 
     def _start_rows(self, features: Tensor, labels: Tensor, smoothing: float) -> None:
         """Start the loss from rows that are about right, so that it has no cause to move far."""
@@ -170,62 +189,45 @@ class MeansHead(GrowingHead):
             self.grow(classes) if classes else close()  # without a head, growing is refused
             return
         self.refresh()
-        if classes and self.blind:
+        if classes and self.blind and not self.labelled:
             self._check_fitted()
-        now, owners = self.moments() if self.by_means else None, self.owners()
+        now, owners = self.output.moments() if self.by_means else None, self.owners()
         if classes:
             self.grow(classes)
-        else:  # the new task shares the open classes
-            owners[len(self.output.closed_weight) :] = _SHARED
-        task = len(self.method.first.ranks)
-        self.output.notes["owners"] = F.pad(owners, (0, classes), value=task)
+        else:
+            owners[len(self.output.closed_weight) :] = SHARED
+        notes, task = self.output.notes, len(self.method.first.ranks)
+        notes["owners"] = F.pad(owners, (0, classes), value=task)
         closing = close()
-        self.output.notes["closing"] = torch.empty(0) if closing is None or not now else closing
+        notes["closing"] = torch.empty(0) if closing is None or not now else closing
         self.restart(now and now.padded(0, classes))
 
     def owners(self) -> Tensor:
-        """Return the task that added each class, or a negative number if no one task has it."""
+        """Return the task that added each class."""
         stored, classes = self.output.notes["owners"], self.output.out_features
-        unknown = torch.full((classes,), 0 if len(self.method.first.ranks) == 1 else _SHARED)
+        unknown = torch.full((classes,), 0 if len(self.method.first.ranks) == 1 else SHARED)
         return stored if len(stored) == classes else unknown
-
-    def remove_classes(self, task: int) -> None:
-        """Drop a task's classes. Those before a class that stays keep their rows, and never win."""
-        self.refresh()
-        owners, moments = self.owners(), self.moments()
-        gone = (owners == task) | (owners == _REMOVED)
-        owners = torch.where(gone, _REMOVED, owners - (owners > task).long())
-        if gone.any() and not gone.all():
-            end, (weight, bias) = int((~gone).nonzero()[-1]) + 1, self.output.trained()
-            weight[gone] = weight[~gone].mean(0)
-            if bias is not None:
-                bias[gone] = bias[~gone].mean() - FAR
-            owners, closed = owners[:end], len(self.output.closed_weight)
-            if closed >= end:  # the task before it is the open one again
-                closed = end - int(owners.unique_consecutive(return_counts=True)[1][-1])
-            self.output.set_rows(weight[:end], bias if bias is None else bias[:end], closed)
-            moments = moments and moments.only(~gone[:end])
-        self.output.notes["owners"] = owners
-        self.restart(moments)
 
     def finish(self) -> None:
         """Take the means of a task that has trained, and let its examples go."""
         self.refresh()
-        self.sample = Sample(range(0))
+        self.sample = Sample()
 
     def restart(self, moments: Moments | None) -> None:
         """Take these as the statistics of all tasks so far, and forget the sample."""
-        self.keep(moments, "past_")
-        self.keep(moments)
-        self.sample, self.fitted_to, self.blind = Sample(range(0)), None, False
+        self.output.keep(moments, "past_")
+        self.output.keep(moments)
+        others = [p.detach().flatten().cpu() for p in self._others() if moments]
+        self.output.notes["past_modules"] = torch.cat([torch.empty(0), *others])
+        self.sample, self.fitted_to, self.blind, self.labelled = Sample(), None, False, False
 
     def _check_fitted(self) -> None:
         seen = self.output.notes["counts"][len(self.output.closed_weight) :].any()
-        if self.by_means and not seen and self._adapted():
+        if self.by_means and not seen and self.method.has_trained():
             raise InputError(
-                "This task trained without its labels reaching the model, so its classes have no "
-                "means. Call adapterbook.fit_means(model, batches) with its labelled batches, or "
-                "give Trainer callbacks=[adapterbook.Callback()]."
+                "This task has trained, but its classes have no means: its labels never reached "
+                "the model, or this is a copy that saw no data. Call "
+                "adapterbook.fit_means(model, batches) with the task's labelled batches."
             )
 
     def _with_loss(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
@@ -240,5 +242,6 @@ class MeansHead(GrowingHead):
         if not self.sample.batches:
             self.sample = self.new_sample()
         self.sample.offer(inputs)
-        self.blind = inputs.get("labels") is None
-        return super()._with_loss(forward, inputs)
+        unlabelled, output = inputs.get("labels") is None, super()._with_loss(forward, inputs)
+        self.blind = unlabelled and output[0].ndim == 2  # a token task keeps no means
+        return output

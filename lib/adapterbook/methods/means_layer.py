@@ -12,8 +12,9 @@ from adapterbook.methods.class_means import Moments
 from adapterbook.methods.heads import FAR, GrowingLinear
 from adapterbook.methods.sample import Sample
 
+_PAST = (*(f"past_{name}" for name in Moments._fields), "past_modules", "closing")
 #: Tensors that are saved with the head, but stay on the CPU and out of DDP's broadcasts.
-_NOTES = (*Moments._fields, *(f"past_{n}" for n in Moments._fields), "closing", "owners", "names")
+_NOTES = (*Moments._fields, *_PAST, "owners", "names")
 
 
 class MeansLinear(GrowingLinear):
@@ -36,6 +37,19 @@ class MeansLinear(GrowingLinear):
     def release(self) -> None:
         super().release()
         del self.notes, self.head
+
+    def moments(self, which: str = "") -> Moments | None:
+        """Return the statistics of all classes, or with ``"past_"`` those of the earlier tasks."""
+        stored = Moments(*(self.notes[which + name] for name in Moments._fields))
+        return stored if stored.counts.numel() else None
+
+    def keep(self, moments: Moments | None, which: str = "") -> None:
+        """Store what :meth:`moments` returns, and set the rows that follow from it."""
+        parts = moments or [torch.empty(0)] * 3
+        self.notes.update({which + n: p for n, p in zip(Moments._fields, parts, strict=True)})
+        if not which:
+            rows = moments.rows() if moments and len(self.closed_weight) else torch.empty(0)
+            self.fitted = rows.to(self.open_weight)
 
     @property
     def weight(self) -> Tensor:
@@ -72,7 +86,7 @@ class MeansLinear(GrowingLinear):
             self.notes = {n: state.pop(prefix + n, torch.empty(0)).cpu().clone() for n in _NOTES}
         super()._load_from_state_dict(state, prefix, *args)
         if mine:
-            self.head.sample = Sample(range(0))  # it may be of another task
+            self.head.sample = Sample()  # it may be of another task
             self.head.name_classes(read_names(self.notes["names"]))
 
 

@@ -9,11 +9,11 @@ from peft import LoraConfig, PeftConfig
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
+from adapterbook.methods import pfd_classes
 from adapterbook.methods.bridge import read_adapter, saved_modules, sketch_of
-from adapterbook.methods.class_means import Moments
 from adapterbook.methods.coto import KEEP_BASE
 from adapterbook.methods.files import PREFIX, SKETCH, UPDATE, check_base
-from adapterbook.methods.means_layer import read_names
+from adapterbook.methods.means_head import SHARED
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
 from adapterbook.methods.pfd_tasks import pfd_of
@@ -77,17 +77,17 @@ def combine(
         if heads and head == "append":
             appended.append((_head(pfd, heads, tensors), range(first, len(blocks[name]))))
     pfd.head.refresh()
-    if heads:
-        owners = pfd.head.owners()
-        pfd.head.output.notes["owners"] = owners.where((owners < tasks) & (head == "append"), -1)
-        pfd.head.restart(pfd.head.moments())
+    if heads and loaded and pfd.head.output is not None:
+        owners, output = pfd.head.owners(), pfd.head.output
+        output.notes["owners"] = owners.where((owners < tasks) & (head == "append"), SHARED)
+        pfd_classes.settle(pfd.head, output.moments(), predicted=bool(output.fitted.numel()))
     for key, tensor in _held(pfd).items():
         if tensor.data_ptr() != held[key].data_ptr() and _inside(key, drawn):
             tensor.copy_(held[key])
     for name, update in pfd.updates.items():
         update.set_blocks(blocks[name])
     for number, (state, own) in enumerate(appended):
-        _append(pfd.head, state, own, replace=was_empty and number == 0)
+        pfd_classes.append(pfd.head, state, own, replace=was_empty and number == 0)
     return model
 
 
@@ -202,21 +202,3 @@ def _head(pfd: PFD, heads: list[str], tensors: dict[str, Tensor]) -> dict[str, T
     if "weight" not in state:
         raise InputError("One of the adapters has no head to append. Use head='keep'.")
     return state
-
-
-def _append(head: Any, state: dict[str, Tensor], tasks: range, replace: bool) -> None:
-    """Add another head's classes, with their names, their means and their tasks."""
-    start, classes = 0 if replace else head.output.out_features, len(state["weight"])
-    own, owners = head.moments(), head.output.notes["owners"][:start]
-    theirs = state.get("owners", torch.empty(0))
-    if len(theirs) != classes:
-        theirs = torch.full((classes,), 0 if len(tasks) == 1 else -1)
-    moments = None
-    if len(state.get("counts", ())) and (replace or own) and head.method.config.head == "means":
-        moments = Moments(*(state[name].cpu() for name in Moments._fields)).padded(start, 0)
-        moments = moments if replace else own.padded(0, classes).joined(moments)
-    head.output.append(state["weight"], state.get("bias"), replace=replace)
-    head.output.notes["owners"] = torch.cat([owners, theirs.where(theirs < 0, theirs + tasks[0])])
-    head.restart(moments)
-    names = read_names(state.get("names", torch.empty(0)))
-    head.name_classes({start + label: name for label, name in names.items()})

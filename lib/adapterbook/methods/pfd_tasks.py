@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
+from adapterbook.methods import pfd_classes
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD
@@ -34,7 +35,7 @@ def remove_task(model: nn.Module, task: int) -> None:
     if len(pfd.first.ranks) == 1:
         raise InputError("This is the model's only task. Call unload() to drop the whole adapter.")
     if pfd.head.output is not None:
-        pfd.head.remove_classes(task)
+        pfd_classes.remove(pfd.head, task)
     for update in pfd.updates.values():
         update.set_blocks([block for k, block in enumerate(update.blocks()) if k != task])
 

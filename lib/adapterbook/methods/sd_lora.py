@@ -228,6 +228,11 @@ class SDLora(Method):
             holder.renew("alpha", alpha.fill_(config.alpha_init) if config.reset_alpha else alpha)
         return torch.stack(closing)
 
+    def has_trained(self) -> bool:
+        if self.config.normalise_current:  # B starts at random
+            return any(holder.alpha[-1] != self.config.alpha_init for holder in self.holders)
+        return super().has_trained()
+
     @contextmanager
     def as_closed(self, closing: Tensor) -> Iterator[None]:
         try:

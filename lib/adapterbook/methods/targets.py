@@ -60,6 +60,19 @@ def find_unloaded(model: nn.Module, outside: Iterable[str] = ()) -> list[str]:
     return found
 
 
+def find_drawn(model: nn.Module, saved: Iterable[str]) -> dict[str, nn.Parameter]:
+    """Return the other weights around the blocks that the checkpoint lacks, such as positions."""
+    if not is_loaded(model):
+        return {}
+    return {
+        name: weight
+        for name, weight in model.named_parameters()
+        if not (hasattr(weight, "_is_hf_initialized") or weight.is_meta or block_of(name))
+        and not any(f".{part}." in f".{name}" for part in (*saved, "ab_update", "base_layer"))
+        and not any(part in name for part in ("modules_to_save", "original_module"))
+    }
+
+
 def check_experts(
     model: nn.Module, names: str | Iterable[str] | None, default: Iterable[str] = ()
 ) -> None:

@@ -7,10 +7,12 @@ from typing import Any
 from torch import nn
 
 from adapterbook.errors import InputError
+from adapterbook.methods import pfd_classes
 from adapterbook.methods.bridge import adapted_modules, method_of, saved_modules
 from adapterbook.methods.options import Count, Index, check
 from adapterbook.methods.pfd import PFD
 from adapterbook.methods.pfd_tasks import fit_routes
+from adapterbook.methods.sample import Sample
 
 
 def next_task(
@@ -55,7 +57,8 @@ def fit_means(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int 
 
     For PFD these are the means that route: those kept during training mix all its stages, and these
     describe the model as it is now. Labelled batches of the open task also set the class means of
-    an SD-LoRA or PFD head, as :class:`Callback` does before training.
+    an SD-LoRA or PFD head, as :class:`Callback` does before training. So do those of a plain LoRA
+    whose head :func:`combine` has appended.
 
     Args:
         model: An SD-LoRA or PFD model.
@@ -65,11 +68,14 @@ def fit_means(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int 
     method = method_of(model)
     if method is None or not (isinstance(method, PFD) or (method.continual and task == -1)):
         raise InputError("fit_means needs a PFD model, or the open task of an SD-LoRA model.")
-    sample = method.head.new_sample()
+    head, last = method.head, len(method.first.ranks) - 1
+    appended = pfd_classes.without_means(head, task + (last + 1) * (task < 0))
+    appended = appended if isinstance(method, PFD) else []
+    sample = Sample(range(len(head.names))) if appended else head.new_sample()
 
     def sampled() -> Iterator[Mapping[str, Any]]:
         for batch in batches:
-            if task in (-1, len(method.first.ranks) - 1):
+            if appended or task in (-1, last):
                 sample.offer(batch)
             yield batch
 
@@ -79,9 +85,12 @@ def fit_means(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int 
         sample.fill(batches)
         if not sample.batches:
             raise InputError(
-                "fit_means found no labels of the open task's classes in these batches."
+                "fit_means found no labels of the open task's classes to take means of."
             )
-    method.head.take(sample)
+    if appended:
+        pfd_classes.add_means(head, appended, sample)
+    else:
+        head.take(sample)
 
 
 def _checked(labels: Any, new_classes: int, head: Any) -> list[str]:

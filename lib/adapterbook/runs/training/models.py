@@ -197,6 +197,7 @@ def fit_positions(model: Any, size: int) -> None:
             old.new_zeros(1, tokens, old.shape[2]), size, size
         )
     embeddings.position_embeddings = torch.nn.Parameter(new.clone())
+    vars(embeddings.position_embeddings).update(vars(old))  # as loaded, so no adapter stores it
     embeddings.image_size = embeddings.patch_embeddings.image_size = (size, size)
     embeddings.patch_embeddings.num_patches = patches
     config.image_size = size
