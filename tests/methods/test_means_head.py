@@ -166,7 +166,7 @@ def test_a_task_may_go_on_with_some_of_its_classes_or_with_no_new_ones(method, t
     ab.next_task(model)
     trainer(model, data(2, seed=5), tmp_path).train()
     assert set(scores(model).argmax(1).tolist()) == set(range(6))
-    assert accuracy(model) > 0.75
+    assert method_of(model).head.output.moments().counts.tolist() == [128] * 4 + [160, 144]
 
 
 def test_a_sample_is_bounded_by_class_and_by_size(monkeypatch):
