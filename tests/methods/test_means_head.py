@@ -223,6 +223,7 @@ def test_pfd_reads_a_text_by_the_mean_of_its_real_tokens(kind):
     mean = (output.hidden_states[-1] * mask).sum(1) / mask.sum(1)
     expected = mean @ method_of(model).head.output.moments().rows().T
     assert_close(output.logits, expected, atol=0.05, rtol=1e-3)
+    assert output.logits.requires_grad
 
 
 @pytest.mark.parametrize("pretrained", [False, True])

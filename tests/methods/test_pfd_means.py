@@ -1,5 +1,8 @@
 """What PFD's means hold, what they give away, and what may be joined to them."""
 
+import gc
+import weakref
+
 import pytest
 import torch
 import transformers as tf
@@ -159,3 +162,12 @@ def test_a_task_without_means_is_refused_also_after_saving(tmp_path):
         model.generate(input_ids=tiny.batch("llama")["input_ids"][:, :5], max_new_tokens=1)
     ab.fit_means(model, [tiny.batch("llama", task=1)], task=0)
     assert logits(model, "llama").isfinite().all()
+
+
+def test_a_training_step_leaves_no_activations_behind():
+    model, kept = tiny.adapted("pfd", "roberta"), []
+    backbone = model.get_base_model().roberta
+    backbone.register_forward_hook(lambda _, __, output: kept.append(weakref.ref(output[0])))
+    tiny.train(model, "roberta", 3)
+    gc.collect()
+    assert [reference() for reference in kept] == [None] * 3

@@ -9,6 +9,7 @@ from datasets import Dataset, Features
 from datasets import Image as ImageColumn
 from PIL import Image
 
+import adapterbook as ab
 from adapterbook.data import prepared
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
@@ -34,10 +35,9 @@ def test_the_answer_loss_is_the_models_own(model, method):
     learner, examples = opened(make(model, method, {"top_k": None} if method == "pfd" else {}))
     batch = learner.collate(examples.rows)
     if method == "pfd":  # two blocks with different means, so that the route matters
-        learner.model.train()
-        learner.model(**learner.collate(examples.rows[:3]))
+        ab.fit_means(learner.model, [learner.collate(examples.rows[:3])])
         learner.next_task()
-        learner.model(**learner.collate(examples.rows[-3:]))
+        ab.fit_means(learner.model, [learner.collate(examples.rows[-3:])])
         learner.model.eval()
     ours, own = learner.loss(learner.net, batch), learner.model(**batch).loss
     torch.testing.assert_close(ours, own)

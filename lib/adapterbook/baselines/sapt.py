@@ -129,7 +129,7 @@ def _embed(active: Callable[[], Any], embed: Callable[..., Tensor], inputs: Any)
     embedded, method, call = embed(**inputs), active(), pfd_calls.under_way()
     if call is not None and call.method is method:
         if not call.routes:
-            maxima = call.pool(embedded, "embedding", largest=True)
+            maxima = call.pool(embedded.detach(), "embedding", largest=True)
             call.routes[""] = method.scores(maxima).softmax(dim=1)
         if not call.gates:  # here, since a checkpointed layer must do the same work both times
             first = method.first

@@ -206,7 +206,7 @@ class PFDUpdate(Update):
     def _routed(self, base: nn.Module, x: Tensor, B: Tensor) -> Tensor:
         y, call = base(x), pfd_calls.current(self.method)
         if self.source == self.name and self.name not in call.routes:
-            features = call.pool(y, self.name).to(self.means.dtype)
+            features = call.pool(y.detach(), self.name).to(self.means.dtype)
             call.routes[self.name] = self._weigh(features, call)
             if call.learning or self.method.collecting:
                 self._offer(y, features, call)

@@ -48,7 +48,7 @@ class Call:
 
     def pool(self, y: Tensor, name: str, largest: bool = False) -> Tensor:
         """Average a layer's output over each example's prompt, or take its ``largest`` values."""
-        y = precise(y.detach()).reshape(len(y), -1, y.shape[-1])[:, : self.length]
+        y = precise(y).reshape(len(y), -1, y.shape[-1])[:, : self.length]
         mask = None if self.mask is None else self.mask[:, : self.length]
         too_short = max(self.length or 0, 0 if mask is None else mask.shape[1]) > y.shape[1]
         if too_short or self.batch not in (None, len(y)):
@@ -159,8 +159,11 @@ class Calls:
             yield outer if method else None
             return
         call = self._open(method, inputs, given, generating)
-        with _serving(call), self._binding_checkpoints(call):
-            yield call
+        try:
+            with _serving(call), self._binding_checkpoints(call):
+                yield call
+        finally:
+            call.hidden = None  # its graph holds the call, and no collector sees such a cycle
         if method.log is not None:
             method.log.append(call.routes)
 
