@@ -6,6 +6,7 @@ from adapterbook.errors import InputError
 from adapterbook.report import costs
 from benchmarks.__main__ import BENCHMARKS
 from benchmarks.harness import Bench, agree, disturb, lora
+from toy_book import CHECKOUT
 
 
 @pytest.mark.parametrize("name", BENCHMARKS)
@@ -39,3 +40,17 @@ def test_own_measurements_come_before_the_books_and_damage_is_named(tmp_path, mo
     (own / "x.json").write_text("{")
     with pytest.raises(InputError, match=r"x\.json is damaged"):
         costs.Benchmark.read("x")
+
+
+def test_the_guide_shows_the_recorded_accuracies_on_new_classes():
+    def recorded(name):
+        path = costs.folders()[1] / f"classes_{name}.json"
+        samples = costs.Benchmark.model_validate_json(path.read_bytes())["accuracy"].samples
+        return {arm: f"{value:.1f}" for arm, (value,) in samples.items()}
+
+    guide = (CHECKOUT / "book" / "your-model.md").read_text(encoding="utf-8")
+    for method in ("sd_lora", "pfd"):
+        cells = (", ".join(recorded(f"{kind}_{method}").values()) for kind in ("text", "images"))
+        assert f"| {' | '.join(cells)} |" in guide
+    for arm in ("first token, cosine", "mean of tokens, cosine", "head's input, whitened"):
+        assert f"| {recorded('text_frozen')[arm]} | {recorded('images_frozen')[arm]} |" in guide
