@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
+from safetensors.torch import load_file
 
 from adapterbook import cli
 from adapterbook.compare import arms, compare, effort, plan, timing
@@ -145,6 +146,10 @@ def test_the_lines_reproduce_the_score_in_a_new_process(whole, data, tmp_path, m
     assert [result.trials.errors for result in results] == [{}] * len(cases)
     assert list(results[-2].trials.final) == ["frozen", "class_means", "lora", "sd_lora"]
     assert list(results[-1].trials.final) == ["frozen", "lora", "pfd"]
+    stored = [load_file(path) for path in results[-1].folder.rglob("adapter_model.safetensors")]
+    noises = [tensor for each in stored for name, tensor in each.items() if name.endswith(".noise")]
+    assert noises
+    assert all(noise.all() for noise in noises)
     folders = [whole[0].folder, *(r.folder.rename(f"{r.folder} moved") for r in results)]
     program = "import runpy, sys\nfor path in sys.argv[1:]: runpy.run_path(path)"
     command = [sys.executable, "-c", program, *(folder / "load.py" for folder in folders)]

@@ -27,6 +27,7 @@ SPECS = {
     "pissa": make("vit", "pissa", steps=6, optimizer="sgd"),
     "sd_lora": make("vit", "sd_lora", {"rank_schedule": [3, 2]}, data=TWO, steps=3, head="means"),
     "pfd": make("t5", "pfd", {"top_k": None}, data=TWO, steps=3),
+    "pfd:noise": make("t5", "pfd", {"top_k": None, "noise": 1.0}, data=TWO, steps=3),
     "sapt": make("t5", "sapt", {"replay_share": 0.1}, data=TWO, steps=3),
     "o_lora": make("llama", "o_lora_adapter", data=TWO | {"final_only": True}, steps=3, replay=0.1),
     "lora": make("roberta", "lora", data=TWO, steps=3),

@@ -46,7 +46,7 @@ ARMS = {
     "lift": Arm(3, {"r": 8}),
     "adamss": Arm(2.5, {"r": 3}),
     "sd_lora": Arm(1.5, {"r": 8}),
-    "pfd": Arm(1, _LORA),
+    "pfd": Arm(1, _LORA | {"noise": 1.0}),  # its adapter is made from the user's own texts
 }
 #: For the default model: the middle of LoRA's grid, and the rate of the head beside an adapter.
 _RATES: dict[Kind, tuple[float, float]] = {

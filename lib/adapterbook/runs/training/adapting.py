@@ -18,9 +18,9 @@ from adapterbook.runs.registry import GATED, METHODS, Registration
 from adapterbook.runs.spec import Method, Spec
 from adapterbook.runs.training.models import Base
 
-#: The continual methods run as their papers have them. A spec's ``training.head`` sets the head.
+#: Unless a spec asks for ``noise``, the continual methods run as their papers have them.
 _AS_PUBLISHED = {"head": "random", "noise": 0.0}
-_SET_BY_THE_RUN = {"seed", "format_version", "frozen_modules", *_AS_PUBLISHED} | {
+_SET_BY_THE_RUN = {"seed", "format_version", "frozen_modules", "head"} | {
     field.name for field in dataclasses.fields(PeftConfig)
 }
 
@@ -104,7 +104,7 @@ def adapt(base: Base, spec: Spec, kind: Kind) -> Any:
     config = resolve_name(adapter.config)
     if hasattr(config, "seed"):
         options["seed"] = spec.seed
-    options |= {name: value for name, value in _AS_PUBLISHED.items() if hasattr(config, name)}
+    options = {name: v for name, v in _AS_PUBLISHED.items() if hasattr(config, name)} | options
     wrapped = _wrap(model, method.name, config, {**options, **shared})
     if isinstance(lift := method_of(wrapped), Lift):
         lift.sorts_slots = True
