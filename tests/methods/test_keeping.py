@@ -117,7 +117,8 @@ def test_fused_experts_are_not_left_out_in_silence(config):
 
 
 @every_method
-def test_an_adapter_loads_on_a_base_that_is_partly_on_disk(method, tmp_path):
+def test_an_adapter_loads_on_a_base_that_is_partly_on_disk(method, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # PEFT writes a copy of the offloaded weights under this folder
     tiny.base("llama").save_pretrained(tmp_path / "base")
     (model := tiny.adapted(method, "llama", tasks=2)).save_pretrained(tmp_path / "adapter")
     parts = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head"]
