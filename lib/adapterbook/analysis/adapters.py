@@ -212,18 +212,6 @@ def restored(model: Any) -> Iterator[None]:
             parameter.requires_grad_(trainable)
 
 
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Switch dropout off, and put back each module's mode afterwards."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
 def _is_embedding(name: str) -> bool:
     return name.rpartition(".")[2] in EMBEDDING_LAYER_NAMES
 

@@ -18,6 +18,7 @@ from torch import nn
 from adapterbook.analysis import adapters as stock
 from adapterbook.analysis import experts
 from adapterbook.errors import InputError
+from adapterbook.methods.base import evaluating
 from adapterbook.methods.coto import switched_off
 from adapterbook.methods.options import Count, Index, check
 from adapterbook.methods.targets import block_of
@@ -82,7 +83,7 @@ def shapley_values(
     @cache
     def without(off: tuple[bool, ...]) -> float:
         names = [name for group in compress(groups.values(), off) for name in group]
-        with stock.evaluating(model), switched_off(model, names):
+        with evaluating(model), switched_off(model, names):
             return _number(score())
 
     def game(on: np.ndarray) -> float:

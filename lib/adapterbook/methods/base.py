@@ -1,8 +1,8 @@
 """What a method is made of: an :class:`Update` for each layer, and a :class:`Method` over them."""
 
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
 from weakref import WeakSet
@@ -35,6 +35,18 @@ def precise(tensor: Tensor) -> Tensor:
 def at_least_float32(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """Make a module's ``to`` change the device alone, where it would also halve the precision."""
     return lambda tensor: tensor.to(new.device) if (new := move(tensor)).dtype in HALF else new
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off, and put back each module's mode afterwards."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
 
 
 def generator(seed: int, name: str, step: int = 0) -> torch.Generator:

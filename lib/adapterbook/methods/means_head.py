@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
+from adapterbook.methods.base import evaluating
 from adapterbook.methods.class_means import Moments
 from adapterbook.methods.heads import GrowingHead
 from adapterbook.methods.layers import SavedModule
@@ -85,9 +86,9 @@ class MeansHead(GrowingHead):
         if not (self.sample.batches and self.active) or self.output.transparent:
             return
         with torch.inference_mode(False), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            if self._checksum() != self.fitted_to:
+            if (checksum := self._checksum()) != self.fitted_to:
                 Context().run(self._fit, smoothing)  # outside any call of PFD's
-                self.fitted_to = self._checksum()
+                self.fitted_to = checksum
 
     def _fit(self, smoothing: float | None) -> None:
         sample, labels = self.sample, self.sample.labels()
@@ -114,9 +115,8 @@ class MeansHead(GrowingHead):
         if sample.earlier is not None:
             of_this_task = sample.earlier.counts.sum() - (past.counts.sum() if past else 0)
             if len(after) < of_this_task / 2:  # too few to replace the task's earlier examples
-                return sample.earlier, sample.at_first if len(sample.at_first) == len(
-                    after
-                ) else after
+                complete = len(sample.at_first) == len(after)
+                return sample.earlier, sample.at_first if complete else after
         if past is not None and len(sample.at_closing) != len(after):
             with self.method.as_closed(self.output.notes["closing"]), self._modules_as_closed():
                 sample.at_closing = self.features(sample)[1]
@@ -124,19 +124,18 @@ class MeansHead(GrowingHead):
 
     def features(self, sample: Sample) -> tuple[Tensor, ...]:
         """Return the output layer's inputs for a sample, and the features of its classes."""
-        modes = {module: module.training for module in self.model.modules()}
         device, parts = self.method.first.shape.device, []
         self.output.transparent = True
         try:
-            self.model.eval()
-            for batch in sample.batches:
-                inputs = {k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()}
-                del inputs["labels"]
-                parts.append(self.model(**inputs)[0].float().cpu())
+            with evaluating(self.model):
+                for batch in sample.batches:
+                    inputs = {
+                        k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()
+                    }
+                    del inputs["labels"]
+                    parts.append(self.model(**inputs)[0].float().cpu())
         finally:
             self.output.transparent = False
-            for module, training in modes.items():
-                module.training = training
         return torch.cat(parts).tensor_split([self.output.in_features], dim=1)
 
     def _others(self) -> list[nn.Parameter]:

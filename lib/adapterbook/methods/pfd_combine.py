@@ -13,6 +13,7 @@ from adapterbook.methods import pfd_classes
 from adapterbook.methods.bridge import read_adapter, saved_modules, sketch_of
 from adapterbook.methods.coto import KEEP_BASE
 from adapterbook.methods.files import PREFIX, SKETCH, UPDATE, check_base
+from adapterbook.methods.fresh import within
 from adapterbook.methods.means_head import SHARED
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
@@ -67,7 +68,7 @@ def combine(
     held, tasks = _held(pfd), len(blocks[pfd.first.name])
     drawn = pfd.config.frozen_modules  # what the base model drew at random serves the head
     if was_empty and loaded:
-        held |= {k: v for k, v in _parts(loaded[0][1]).items() if k in held and _inside(k, drawn)}
+        held |= {k: v for k, v in _parts(loaded[0][1]).items() if k in held and within(k, drawn)}
     appended = []
     for config, tensors in loaded:
         first = len(blocks[pfd.first.name])
@@ -82,7 +83,7 @@ def combine(
         output.notes["owners"] = owners.where((owners < tasks) & (head == "append"), SHARED)
         pfd_classes.settle(pfd.head, output.moments(), predicted=bool(output.fitted.numel()))
     for key, tensor in _held(pfd).items():
-        if tensor.data_ptr() != held[key].data_ptr() and _inside(key, drawn):
+        if tensor.data_ptr() != held[key].data_ptr() and within(key, drawn):
             tensor.copy_(held[key])
     for name, update in pfd.updates.items():
         update.set_blocks(blocks[name])
@@ -152,10 +153,6 @@ def _lora_block(update: PFDUpdate, config: Any, state: dict[str, Tensor]) -> Blo
     return Block(state["A.weight"], state["B.weight"], scale, *unseen)
 
 
-def _inside(key: str, modules: list[str]) -> bool:
-    return any(key.startswith(f"{module}.") for module in modules)
-
-
 def _parts(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Return the tensors of an adapter that belong to none of its blocks."""
     parts = {k: v for k, v in tensors.items() if UPDATE not in k and ".lora_" not in k}
@@ -176,10 +173,10 @@ def _check_parts(
 ) -> None:
     """Refuse an adapter whose blocks were trained among other weights than this model has."""
     saved = list(saved_modules(pfd.model))
-    untouched = {k: v for k, v in _held(pfd, copies=False).items() if _inside(k, saved)}
+    untouched = {k: v for k, v in _held(pfd, copies=False).items() if within(k, saved)}
     for key, tensor in (untouched | theirs).items():
-        drawn = _inside(key, pfd.config.frozen_modules)
-        if _inside(key, ignored) or (drawn and key not in theirs) or ".modules_to_save." in key:
+        drawn = within(key, pfd.config.frozen_modules)
+        if within(key, ignored) or (drawn and key not in theirs) or ".modules_to_save." in key:
             continue
         own = held.get(key)
         if own is None or not torch.equal(own.cpu(), tensor.to("cpu", own.dtype)):
@@ -195,7 +192,7 @@ def _head(pfd: PFD, heads: list[str], tensors: dict[str, Tensor]) -> dict[str, T
     """Return another adapter's head, with its ``weight`` and ``bias`` in one piece each."""
     if [saved_modules(pfd.model)[name] for name in heads] != [pfd.head.output]:
         raise InputError("Only a head that is one linear layer can be appended. Use head='keep'.")
-    state = {k.rpartition(".")[2]: v for k, v in _parts(tensors).items() if _inside(k, heads)}
+    state = {k.rpartition(".")[2]: v for k, v in _parts(tensors).items() if within(k, heads)}
     for kind in ("weight", "bias"):
         if f"open_{kind}" in state:
             state[kind] = torch.cat([state[f"closed_{kind}"], state[f"open_{kind}"]])

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError
 from adapterbook.methods import pfd_classes
+from adapterbook.methods.base import evaluating
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD
@@ -46,14 +47,13 @@ def fit_routes(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int
     pfd = pfd_of(model)
     task = _index(pfd, task)
     pfd.drop_pending()
-    modes, device = {module: module.training for module in model.modules()}, pfd.first.A.device
+    device = pfd.first.A.device
     reads_all = not getattr(getattr(pfd.model, "config", None), "is_encoder_decoder", False)
     read = model if reads_all else prompt_reader(pfd.model)  # a decoder keeps no means
-    model.eval()
     pfd.collecting = True
     try:
         # A block that has no means yet cannot be found by them.
-        with routing(model, None if pfd.routers[0].counts[task] else task):
+        with evaluating(model), routing(model, None if pfd.routers[0].counts[task] else task):
             for batch in batches:
                 wanted = {k: v for k, v in batch.items() if reads_all or k in _PROMPT}
                 read(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in wanted.items()})
@@ -66,8 +66,6 @@ def fit_routes(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int
     finally:
         pfd.collecting = False
         pfd.drop_pending()
-        for module, training in modes.items():
-            module.training = training
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from adapterbook.baselines import adalora
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.bridge import method_of
+from adapterbook.methods.fresh import within
 from adapterbook.methods.lift import Lift
 from adapterbook.methods.targets import check_experts, find_heads, find_targets
 from adapterbook.runs.registry import GATED, METHODS, Registration
@@ -87,7 +88,7 @@ def adapt(base: Base, spec: Spec, kind: Kind) -> Any:
         return model.requires_grad_(True)
     adapter, options, _ = _parts(method)
     heads = [] if kind == "generation" else find_heads(model)
-    unset = [name for name in base.unset if not any(_within(name, head) for head in heads)]
+    unset = [name for name in base.unset if not within(name, heads)]
     saved = [*heads, *unset, *(options.pop("modules_to_save", None) or ())]
     shared = {"task_type": _task_type(model, kind), "modules_to_save": saved or None}
     if adapter.config is None:
@@ -120,10 +121,6 @@ def _wrap(model: Any, name: str, config: Any, arguments: Mapping[str, Any]) -> A
         raise InputError(
             f"Cannot build {name} with these options on this model: {error}"
         ) from error
-
-
-def _within(name: str, module: str) -> bool:
-    return f"{name}.".startswith(f"{module}.")
 
 
 def _task_type(model: Any, kind: Kind) -> str | None:
