@@ -8,7 +8,7 @@ from scipy import stats
 
 from adapterbook import report
 from adapterbook.errors import InputError
-from adapterbook.report import Estimate, style
+from adapterbook.report import Estimate
 from adapterbook.report.claims import as_text
 from adapterbook.runs.registry import METHODS
 from toy_book import record
@@ -125,7 +125,7 @@ def test_a_claim_has_no_verdict_at_smoke_scale_and_must_follow_its_test(monkeypa
 
 def test_each_method_keeps_a_colour_of_its_own():
     assert len({report.colour(name) for name in METHODS}) == len(METHODS)
-    assert set(METHODS) <= set(style.METHODS)
+    assert all(method.title for method in METHODS.values())
     assert report.colour("SD-LoRA") == report.colour("rank 1", "sd_lora")
 
 

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.linalg import sqrtm
@@ -22,7 +23,6 @@ from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.coto import Gates
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.studies.generation import generation
-from adapterbook.runs.studies.likeness import Viewer, frechet, perceptual
 from adapterbook.runs.training import checkpoints, predict, saved, score, step_seconds, train
 from adapterbook.runs.training.diffusion import tiny
 from adapterbook.runs.training.diffusion.loading import load_pipeline

@@ -14,12 +14,12 @@ from adapterbook.data import prepared
 from adapterbook.data.cutting import sample
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
+from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs import Data, Method, Spec, Training
-from adapterbook.runs.files import check_format, layout, validated, write_whole, writing
+from adapterbook.runs.files import layout, validated, write_whole, writing
 from adapterbook.runs.spec import Frozen
 from adapterbook.runs.written import Written
 
-FORMAT = 1
 FILE = "plan.json"
 #: What a comparison writes in its folder, beside its plan.
 WRITTEN = ("report.html", "results.csv", "load.py", "example.png", "data", "runs")
@@ -67,7 +67,7 @@ class Plan(Frozen):
             version = fields["format"]
         except (ValueError, TypeError, KeyError):
             raise InputError(f"{path} is damaged, or is not a plan. {remedy}.") from None
-        check_format(version, FORMAT, path)
+        check_format(version, path)
         plan = validated(cls, fields, f"{path} is damaged")
         if "lora" not in plan.rates or not set(plan.rates) <= set(plan.specs):
             raise InputError(f"{path} is damaged. {remedy}.")

@@ -14,8 +14,8 @@ from datasets.table import embed_table_storage
 from adapterbook.data.hashing import digest, short_hash
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
+from adapterbook.formats import FORMAT, check_format
 
-FORMAT = 1
 PREFIX = "prepared/"
 _REMEDY = "Prepare the data again."
 
@@ -63,9 +63,7 @@ def load(name: str, folder: Path, *, test: bool) -> list[Task]:
 def _entries(name: str, path: Path) -> list[dict[str, Any]]:
     try:
         stored = json.loads(path.read_text(encoding="utf-8"))
-        if stored["format"] > FORMAT:
-            newer = f"{path} has format {stored['format']}, and this version reads up to {FORMAT}."
-            raise InputError(f"{newer} Upgrade adapterbook.")
+        check_format(stored["format"], path)
         entries = stored["tasks"]
     except (OSError, json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
         raise InputError(f"Cannot read {path}, which describes {name}. {_REMEDY}") from error

@@ -23,6 +23,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
+from adapterbook.formats import ADAPTER_FORMAT
 from adapterbook.methods.base import HALF, Method, Resizable, matrix
 from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.files import (
@@ -46,7 +47,6 @@ from adapterbook.methods.targets import (
 )
 from adapterbook.methods.wrapping import Wrap
 
-FORMAT_VERSION = 2
 _FLOATS = (*HALF, torch.float32, torch.float64)
 
 
@@ -58,7 +58,7 @@ class AdapterConfig(PeftConfig):
     modules_to_save: list[str] | None = None
     #: Those of ``modules_to_save`` that the base model drew at random. They are saved, not trained.
     frozen_modules: list[str] | None = None
-    format_version: Count = FORMAT_VERSION
+    format_version: Count = ADAPTER_FORMAT
     key: ClassVar[str]
 
     def __post_init__(self) -> None:
@@ -67,13 +67,13 @@ class AdapterConfig(PeftConfig):
         check_fields(self, skip=frozenset(field.name for field in fields(PeftConfig)))
         self.check_kwargs(format_version=self.format_version)
         if self.format_version == 1:
-            self.frozen_modules, self.format_version = [], FORMAT_VERSION
+            self.frozen_modules, self.format_version = [], ADAPTER_FORMAT
 
     @classmethod
     def check_kwargs(cls, **saved: Any) -> dict[str, Any]:
         """Refuse a saved config that this version would misread."""
         strange = set(saved) - {field.name for field in fields(cls)}
-        if strange or saved.get("format_version", 1) > FORMAT_VERSION:
+        if strange or saved.get("format_version", 1) > ADAPTER_FORMAT:
             found = f"unknown fields {sorted(strange)}" if strange else "a newer format"
             raise InputError(f"This adapter's config has {found}. Upgrade adapterbook to load it.")
         return saved

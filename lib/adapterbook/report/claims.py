@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from adapterbook.errors import InputError, unknown
+from adapterbook.formats import FORMAT, check_format
 from adapterbook.report.glue import glue
 from adapterbook.report.intervals import Estimate, Expect, signed, verdict
-from adapterbook.runs.files import check_format, read_text
+from adapterbook.runs.files import read_text
 from adapterbook.runs.places import book_root, own_folder
 from adapterbook.runs.settings import SCALES
 
-FORMAT = 1
 _MEASURED = ("verdict", "effect", "interval", "seeds", "detectable", "scale")
 
 
@@ -101,7 +101,7 @@ def verdicts(notebooks: Mapping[Path, Any]) -> list[dict[str, Any]]:
     }
     for path, notebook in notebooks.items():
         for mark in stored.marks(notebook, "claim"):
-            check_format(mark["format"], FORMAT, f"A verdict in {path}")
+            check_format(mark["format"], f"A verdict in {path}")
             if mark["id"] not in rows:
                 raise InputError(f"{path}: {unknown('claim', mark['id'], rows)}")
             row = rows[mark["id"]]

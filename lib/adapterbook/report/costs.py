@@ -8,12 +8,11 @@ from typing import Self
 from pydantic import JsonValue
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.files import check_format, layout, validated, write_whole
+from adapterbook.formats import FORMAT, check_format
+from adapterbook.runs.files import layout, validated, write_whole
 from adapterbook.runs.places import book_root, own_folder
 from adapterbook.runs.provenance import provenance
 from adapterbook.runs.spec import Frozen
-
-FORMAT = 1
 
 
 class Measurement(Frozen):
@@ -61,7 +60,7 @@ class Benchmark(Frozen):
         except ValueError:
             raise InputError(f"{stored[name]} is damaged. Run that benchmark again.") from None
         if isinstance(fields, dict):
-            check_format(fields.get("format"), FORMAT, stored[name])
+            check_format(fields.get("format"), stored[name])
         return validated(cls, fields, stored[name])
 
     def write(self, folder: Path) -> None:

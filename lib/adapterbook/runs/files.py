@@ -102,15 +102,6 @@ def layout(value: JsonValue, indent: str = "") -> str:
     return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
-def check_format(found: object, supported: int, name: object) -> None:
-    """Refuse a stored format that a later release wrote."""
-    if isinstance(found, int) and found > supported:
-        raise InputError(
-            f"{name} is in format {found}, and this release reads up to format {supported}. "
-            "Upgrade adapterbook."
-        )
-
-
 def explain(error: ValidationError) -> str:
     """Put a validation error in one line for each fault."""
     faults = []

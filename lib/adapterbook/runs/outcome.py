@@ -11,7 +11,9 @@ from adapterbook.runs.spec import Frozen
 class Outcome(Frozen):
     """The measurements of one run."""
 
-    status: Literal["finished", "diverged"]
+    #: Only the first two are ever stored. A run that ended in an error has ``failed``, and one that
+    #: a dry run found missing is ``untrained``.
+    status: Literal["finished", "diverged", "failed", "untrained"]
     #: The name of the score, such as ``accuracy``. Scores run to 100, and higher is better.
     metric: str
     #: ``validation`` and, in a final run, ``test``: the score, over all tasks in a sequence.

@@ -45,6 +45,11 @@ def book_root() -> Path:
     return shipped()
 
 
+def books() -> list[Path]:
+    """List where a notebook's code is looked for: the book in use, and the installed one."""
+    return list(dict.fromkeys([book_root(), *filter(is_book, (PACKAGED, CHECKOUT))]))
+
+
 def own_folder(root: Path, results_dir: str | Path | None = None) -> Path:
     """Return the folder for the user's own records, weights and executed notebooks."""
     if results_dir is None:

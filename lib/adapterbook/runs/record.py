@@ -8,12 +8,11 @@ from typing import Self
 from pydantic import Field, JsonValue
 
 from adapterbook.errors import InputError
-from adapterbook.runs.files import check_format, layout, validated
+from adapterbook.formats import FORMAT, check_format
+from adapterbook.runs.files import layout, validated
 from adapterbook.runs.outcome import Outcome
 from adapterbook.runs.provenance import provenance
 from adapterbook.runs.spec import PLACES, Frozen, Spec
-
-FORMAT = 1
 
 
 class Record(Frozen):
@@ -26,6 +25,11 @@ class Record(Frozen):
     #: The library's commit, ending in ``+changes`` if its source had been edited since.
     commit: str | None = None
     hardware: dict[str, JsonValue] = Field(default_factory=dict)
+
+    @property
+    def finished(self) -> bool:
+        """Whether the run has results."""
+        return self.outcome.status == "finished"
 
     @property
     def score(self) -> float:
@@ -62,7 +66,7 @@ class Record(Frozen):
         except ValueError:
             raise InputError(f"The record {path} is truncated or damaged. {remedy}") from None
         if isinstance(fields, dict):
-            check_format(fields.get("format"), FORMAT, f"The record {path}")
+            check_format(fields.get("format"), f"The record {path}")
         try:
             record = validated(cls, fields, f"The record {path} is damaged")
         except InputError as error:

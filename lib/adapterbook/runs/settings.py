@@ -7,10 +7,10 @@ from typing import Any, Literal
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.files import check_format, parse_yaml, read_text, validated
+from adapterbook.formats import FORMAT, check_format
+from adapterbook.runs.files import parse_yaml, read_text, validated
 from adapterbook.runs.spec import Data, Frozen, Training
 
-FORMAT = 1
 SCALES = ("smoke", "cpu", "paper")
 
 
@@ -79,7 +79,7 @@ def load_settings(path: Path, scale: str) -> Settings:
     sections = parse_yaml(read_text(path), path)
     if not isinstance(sections, dict):
         raise InputError(f"{path} must hold the sections {', '.join(SCALES)}.")
-    check_format(sections.pop("format", FORMAT), FORMAT, path)
+    check_format(sections.pop("format", FORMAT), path)
     for name, section in sections.items():
         if name not in ("common", *SCALES):
             raise InputError(f"{path}: {unknown('section', name, ('common', *SCALES))}")

@@ -10,10 +10,10 @@ import nbformat
 from nbformat import NotebookNode
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.files import check_format, write_whole
+from adapterbook.formats import FORMAT, check_format
+from adapterbook.runs.files import write_whole
 from adapterbook.runs.parameters import assigned
 
-FORMAT = 1
 INJECTED = "injected-parameters"
 _BAR = re.compile(r"\d+%\||\d(it/s|s/it)\b|\r(?!\n)")
 _PATH = re.compile(r"(?<![\w:/.<])/(home|Users|root|tmp|work|var|opt|mnt|usr)/|\b[A-Z]:\\\w")
@@ -49,7 +49,7 @@ def read(path: Path) -> NotebookNode:
             f"The notebook {path} is truncated or damaged. Restore it; or, if `adapterbook run` "
             "wrote it, delete it and run again."
         ) from None
-    check_format(notebook.metadata.get("adapterbook", {}).get("format"), FORMAT, path)
+    check_format(notebook.metadata.get("adapterbook", {}).get("format"), path)
     return notebook
 
 

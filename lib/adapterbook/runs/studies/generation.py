@@ -14,8 +14,8 @@ from adapterbook.data.concepts import joint_prompt
 from adapterbook.data.hashing import cells
 from adapterbook.errors import InputError
 from adapterbook.methods.options import Count, Index, check
+from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
 from adapterbook.runs.studies.bench import Trained
-from adapterbook.runs.studies.likeness import Viewer, frechet, perceptual
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.diffusion import Painter
 

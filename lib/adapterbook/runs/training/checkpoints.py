@@ -12,11 +12,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from adapterbook.errors import InputError
+from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs.files import damaged, writing
 from adapterbook.runs.training import process
 from adapterbook.runs.training.learner import Learner
 
-FORMAT = 1
 #: Seconds between checkpoints, so that a short run writes none.
 INTERVAL = 60.0
 
@@ -77,8 +77,7 @@ class Checkpoints:
         folder = finished[-1]
         try:
             state = json.loads((folder / "state.json").read_text())
-            if state["format"] > FORMAT:
-                raise ValueError(f"it has the newer format {state['format']}")
+            check_format(state["format"], "it")
             if not self.identity.startswith(state["identity"]):  # see ``inputs.revision``
                 return History(), None
             history = History(**state["history"])

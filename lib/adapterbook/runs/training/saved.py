@@ -18,7 +18,8 @@ from PIL import Image
 
 from adapterbook.data.pixels import upright_rgb
 from adapterbook.errors import InputError
-from adapterbook.runs.files import check_format, write_whole, writing
+from adapterbook.formats import FORMAT, check_format
+from adapterbook.runs.files import write_whole, writing
 from adapterbook.runs.inputs import tasks_of
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Spec
@@ -28,8 +29,6 @@ from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
 from adapterbook.runs.training.incremental import Baseline
 from adapterbook.runs.training.learner import Diverged, Learner, Problem
 from adapterbook.runs.training.models import name_classes
-
-FORMAT = 1
 
 
 def learner_for(spec: Spec, problem: Problem, revision: str | None = None) -> Learner:
@@ -79,7 +78,7 @@ def reopen(folder: Path, device: str | None = None) -> Learner:
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise InputError(f"{path} is missing or damaged. Give a run's adapter folder.") from error
     finally:
-        check_format(version, FORMAT, path)
+        check_format(version, path)
     learner = learner_for(spec.but(device=device or spec.device), problem, revision)
     if revision not in (learner.revision, (learner.revision or "").partition("+")[0]):
         raise InputError(
