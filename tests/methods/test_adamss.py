@@ -7,12 +7,10 @@ from torch.testing import assert_close
 
 import adapterbook as ab
 import tiny
-from adapterbook.methods.adamss import budget
+from adapterbook.methods.adamss import budget, count_subspaces, laplacian, truncated_svd
 from adapterbook.methods.base import Step
 from adapterbook.methods.bridge import adapted_modules, method_of
 from adapterbook.methods.stepping import progress_of
-from adapterbook.methods.subspaces import count_subspaces, laplacian
-from adapterbook.methods.svd import truncated_svd
 from tiny import assert_same, one_layer
 
 

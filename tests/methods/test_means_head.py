@@ -12,8 +12,8 @@ from torch.testing import assert_close
 import adapterbook as ab
 import tiny
 from adapterbook.errors import InputError
-from adapterbook.methods import sample
 from adapterbook.methods.bridge import method_of
+from adapterbook.methods.class_means import PER_CLASS, Sample
 from adapterbook.methods.targets import find_targets
 from tiny import assert_same
 
@@ -170,11 +170,11 @@ def test_a_task_may_go_on_with_some_of_its_classes_or_with_no_new_ones(method, t
 
 
 def test_a_sample_is_bounded_by_class_and_by_size(monkeypatch):
-    kept = sample.Sample(range(2, 4))
+    kept = Sample(range(2, 4))
     kept.fill(iter(lambda: data(0, 1), None))
-    assert kept.counts == {2: sample.PER_CLASS, 3: sample.PER_CLASS}
-    monkeypatch.setattr(sample, "_BYTES", 10 * (3 * 8 * 8 * 4 + 8))
-    (kept := sample.Sample(range(2))).offer(data(0))
+    assert kept.counts == {2: PER_CLASS, 3: PER_CLASS}
+    monkeypatch.setattr("adapterbook.methods.class_means._BYTES", 10 * (3 * 8 * 8 * 4 + 8))
+    (kept := Sample(range(2))).offer(data(0))
     assert kept.counts == {0: 5, 1: 5}
 
 
@@ -254,7 +254,7 @@ def test_a_class_that_fit_means_did_not_see_is_sampled_as_it_trains():
 
 def test_the_drift_of_whole_modules_that_train_is_followed_too():
     model = sequence("sd_lora", loop, tasks=2, modules_to_save=["layernorm"])
-    head, new = method_of(model).head, sample.Sample(range(4, 6))
+    head, new = method_of(model).head, Sample(range(4, 6))
     new.offer(data(2))
     before = head.features(new)[1]
     ab.next_task(model, 2)

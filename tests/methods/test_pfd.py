@@ -10,7 +10,7 @@ import tiny
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules, method_of
 from adapterbook.methods.pfd import route, similarity
-from adapterbook.methods.pfd_tasks import routing
+from adapterbook.methods.pfd.tasks import routing
 from adapterbook.methods.targets import find_targets
 from tiny import assert_same, logits, one_layer
 

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 import tiny
 from adapterbook.errors import InputError
-from adapterbook.methods.pfd_tasks import routing
+from adapterbook.methods.pfd.tasks import routing
 from tiny import assert_same
 
 GENERATORS = ["t5", "llama", "gpt2"]

@@ -14,7 +14,7 @@ import adapterbook as ab
 import tiny
 from adapterbook.errors import InputError
 from adapterbook.methods.pfd import similarity
-from adapterbook.methods.pfd_tasks import routing
+from adapterbook.methods.pfd.tasks import routing
 from tiny import assert_same, logits
 
 

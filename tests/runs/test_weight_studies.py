@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
+from adapterbook.notebooks.lift.spectra import effective_rank, eigenspace_overlap
 from transformers import LlamaConfig
 
 import adapterbook as ab
-from adapterbook.analysis.spectra import effective_rank, eigenspace_overlap
 from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of

@@ -1,1 +1,1 @@
-"""Measurements made from trained adapters and from records."""
+"""Merge, prune and measure trained adapters, and count the memory that training needs."""

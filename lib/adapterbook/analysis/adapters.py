@@ -1,6 +1,6 @@
 """Read PEFT's LoRA, DoRA and HiRA adapters as plain matrices, and write matrices as a new adapter.
 
-Only this file, ``experts`` and ``parts`` know how PEFT stores them.
+Only this file and ``parts`` know how PEFT stores them.
 """
 
 import copy
@@ -17,11 +17,15 @@ from peft import PeftModel
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from torch import Tensor, nn
 
-from adapterbook.analysis import experts, parts
+from adapterbook.analysis import parts
 from adapterbook.errors import InputError, unknown
-from adapterbook.methods import fresh
 from adapterbook.methods.bridge import AdapterConfig, adapted_modules, base_of
 from adapterbook.methods.coto import KEEP_BASE
+from adapterbook.methods.files import (
+    exact_pattern,
+    is_ambiguous,
+    plain_modules,
+)
 
 #: Options with which an adapter's update is not the product of two free matrices.
 _UNSUPPORTED = ("arrow_config", "kasa_config", "megatron_config", "use_bdlora", "use_qalora")
@@ -147,8 +151,8 @@ def read_factors(model: Any, adapter: str) -> dict[str, Factors]:
             raise InputError(f"Adapter {adapter!r} is not finite in {name}. Train it again.")
         scale = layer.scaling[adapter] if hasattr(layer, "scaling") else 1.0
         root = math.sqrt(abs(scale))
-        names = experts.names(name, layer)
-        pairs = experts.split(own["down"].flatten(1), own["up"].flatten(1), len(names))
+        names = _update_names(name, layer)
+        pairs = _split_experts(own["down"].flatten(1), own["up"].flatten(1), len(names))
         for module, (down, up) in zip(names, pairs, strict=True):
             found[module] = Factors(
                 down=root * down,
@@ -177,7 +181,7 @@ def write(
     like, tokens = model.peft_config[sources[0]], parts.read_tokens(model, sources, weights)
     whole, needed = parts.missing(model, sources) if to_save else ({}, set())
     heads = heads | {key: copy.deepcopy(whole[key]) for key in whole if key not in heads}
-    saved = [part for outer, head in heads.items() for part in fresh.plain_modules(head, outer)]
+    saved = [part for outer, head in heads.items() for part in plain_modules(head, outer)]
     if any(part.rpartition(".")[2] == name for part in [*saved, *(like.modules_to_save or ())]):
         raise InputError(f"PEFT would mistake {name!r} for a saved module. Pass another name.")
     groups = _by_layer(model, factors, sources, needed)
@@ -212,6 +216,39 @@ def restored(model: Any) -> Iterator[None]:
             parameter.requires_grad_(trainable)
 
 
+def _is_parameter(layer: Any) -> bool:
+    """Whether an adapted layer acts on a parameter, and not on a module's output.
+
+    These are PEFT's ``target_parameters``, where one pair of tensors holds many experts' factors.
+    """
+    return "parameter_name" in vars(layer)
+
+
+def config_key(name: str, layer: Any) -> str:
+    """Return what PEFT's configs call an adapted layer."""
+    if not _is_parameter(layer):
+        return name
+    return f"{name.replace('.base_layer', '')}.{layer.parameter_name}"
+
+
+def _update_names(name: str, layer: Any) -> list[str]:
+    """Name a layer's updates: one, or one for each expert, as if those were separate modules."""
+    if not _is_parameter(layer) or layer.num_experts == 1:
+        return [config_key(name, layer)]
+    module, _, parameter = config_key(name, layer).rpartition(".")
+    return [f"{module}.{expert}.{parameter}" for expert in range(layer.num_experts)]
+
+
+def _split_experts(down: Tensor, up: Tensor, count: int) -> list[tuple[Tensor, Tensor]]:
+    """Return each expert's factors."""
+    return [(part, up[:, expert::count]) for expert, part in enumerate(down.chunk(count))]
+
+
+def _join_experts(downs: Sequence[Tensor], ups: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Undo :func:`_split_experts`."""
+    return torch.cat(list(downs)), torch.stack(list(ups), dim=2).flatten(1)
+
+
 def _is_embedding(name: str) -> bool:
     return name.rpartition(".")[2] in EMBEDDING_LAYER_NAMES
 
@@ -233,10 +270,10 @@ def _by_layer(
 ) -> dict[str, list[Factors]]:
     """Group factors by PEFT's layers, adding idle ones and zeros where it could not do without."""
     layers = {name: layer for s in sources for name, layer in layers_of(model, s).items()}
-    names = {name: experts.names(name, layer) for name, layer in layers.items()}
+    names = {name: _update_names(name, layer) for name, layer in layers.items()}
     used = {name for name in layers if name in needed or factors.keys() & names[name]}
-    if any(experts.is_parameter(layers[name]) for name in used):  # adapters have all or none
-        used |= {name for name, layer in layers.items() if experts.is_parameter(layer)}
+    if any(_is_parameter(layers[name]) for name in used):  # adapters have all or none
+        used |= {name for name, layer in layers.items() if _is_parameter(layer)}
     if any(module not in factors for name in used for module in names[name]):
         idle = {n: f.idle() for s in sources for n, f in read_factors(model, s).items()}
         factors = idle | factors
@@ -261,13 +298,13 @@ def _config(
 ) -> Any:
     """Describe exactly these modules and ranks, with one alpha: llama.cpp ignores a pattern."""
     configs, layers = [model.peft_config[source] for source in sources], adapted_modules(model)
-    like, names = configs[0], [name for name in groups if not experts.is_parameter(layers[name])]
-    factors = {experts.key(name, layers[name]): group[0] for name, group in groups.items()}
+    like, names = configs[0], [name for name in groups if not _is_parameter(layers[name])]
+    factors = {config_key(name, layers[name]): group[0] for name, group in groups.items()}
     # PEFT saves the embeddings under a target only if a pattern or their short name finds them.
-    listed = not (fresh.is_ambiguous(names, base_of(model)) or any(map(_is_embedding, names)))
+    listed = not (is_ambiguous(names, base_of(model)) or any(map(_is_embedding, names)))
     paths = (config.base_model_name_or_path for config in configs)
     options: dict[str, Any] = {
-        "target_modules": names if listed else fresh.pattern(names),
+        "target_modules": names if listed else exact_pattern(names),
         "modules_to_save": heads or None,
         "base_model_name_or_path": next(filter(None, paths), None),
         **dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"]),
@@ -302,7 +339,7 @@ def _add(model: Any, name: str, config: Any) -> None:
 def _fill(layer: Any, adapter: str, group: list[Factors]) -> None:
     """Copy factors into a layer, at the scale that PEFT has given it."""
     scale, first = layer.scaling[adapter] if hasattr(layer, "scaling") else 1.0, group[0]
-    down, up = experts.join([part.down for part in group], [part.up for part in group])
+    down, up = _join_experts([part.down for part in group], [part.up for part in group])
     root = math.sqrt(scale)
     values = {"down": down / root, "up": up / root, "magnitude": first.magnitude}
     values["bias"] = torch.zeros(len(up)) if first.bias is None else first.bias / scale

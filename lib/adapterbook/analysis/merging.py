@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from adapterbook.analysis import adapters as stock
 from adapterbook.analysis.adapters import Factors
-from adapterbook.analysis.lego import lego
 from adapterbook.analysis.parts import copy_heads, read_heads
 from adapterbook.errors import InputError, unknown
+from adapterbook.methods.adamss import kmeans
 from adapterbook.methods.bridge import base_of
-from adapterbook.methods.fresh import within
+from adapterbook.methods.files import within
 from adapterbook.methods.options import Count, Index, Number, check
 from adapterbook.methods.targets import find_heads
 
@@ -118,6 +118,31 @@ def ensemble(parts: Sequence[Factors], weights: Sequence[float]) -> tuple[Tensor
 def fusion(parts: Sequence[Factors], weights: Sequence[float]) -> tuple[Any, Any]:
     """Average each factor on its own."""
     return _sum([p.down for p in parts], weights), _sum([p.up for p in parts], weights)
+
+
+def lego(parts: Sequence[Factors], clusters: int | None, seed: int) -> tuple[Tensor, Tensor]:
+    r"""Merge one module by LoRA-LEGO (Zhao et al., ICLR 2025, arXiv 2409.16167).
+
+    Unit :math:`j` of an adapter is row :math:`j` of :math:`A` joined to column :math:`j` of
+    :math:`B`. The :math:`k` centroids of all units, at most ``clusters``, form :math:`A'` and
+    :math:`B'`, and the update is :math:`\sqrt{r / k} \, B' A'`.
+    """
+    units = torch.cat([torch.cat([part.down, part.up.T], dim=1) for part in parts])
+    rank = len(units) / len(parts)
+    clusters = clusters or round(2 * rank)
+    if clusters < len(units):
+        clusters = min(clusters, len(units.unique(dim=0)))
+        labels = kmeans(units, clusters, seed)
+        units = torch.stack([_centroid(units[labels == label]) for label in labels.unique()])
+    d_in = parts[0].down.shape[1]
+    return units[:, :d_in], math.sqrt(rank / len(units)) * units[:, d_in:].T
+
+
+def _centroid(members: Tensor) -> Tensor:
+    """Average the members, and undo the shrinking that averaging causes, in the max-norm."""
+    mean = members.mean(dim=0)
+    size = mean.abs().max()
+    return mean * members.abs().amax(dim=1).mean() / size if size else mean
 
 
 def check_alike(sources: dict[str, dict[str, Factors]], action: str, ranks: bool = True) -> None:

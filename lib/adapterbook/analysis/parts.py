@@ -13,8 +13,12 @@ from peft.utils import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
-from adapterbook.methods import fresh
 from adapterbook.methods.bridge import adapted_modules, base_of
+from adapterbook.methods.files import (
+    altered_modules,
+    plain_modules,
+    within,
+)
 from adapterbook.methods.targets import block_of
 
 #: For each embedding, the trained tokens and their rows.
@@ -84,16 +88,16 @@ def missing(model: Any, sources: Sequence[str]) -> tuple[dict[str, nn.Module], s
         targets, for PEFT to save what lies under them.
     """
     base, layers = base_of(model), adapted_modules(model)
-    holders, plain = _holders(model, ModulesToSaveWrapper), fresh.plain_modules(base)
+    holders, plain = _holders(model, ModulesToSaveWrapper), plain_modules(base)
     biased = getattr(model.peft_config[sources[0]], "bias", "none") != "none"
     targets = {n for n in layers if biased and getattr(plain.get(n), "bias", None) is not None}
-    altered = fresh.altered_modules(base, but="bias" if biased else None)
-    whole = {outer for name in altered if (outer := fresh.within(name, holders))}
-    altered = {name: module for name, module in altered.items() if not fresh.within(name, whole)}
+    altered = altered_modules(base, but="bias" if biased else None)
+    whole = {outer for name in altered if (outer := within(name, holders))}
+    altered = {name: module for name, module in altered.items() if not within(name, whole)}
     ask = any(name in layers or isinstance(m, nn.Embedding) for name, m in altered.items())
     saved = _saved_by_peft(model, sources) if ask else set()  # PEFT may turn to the hub
     for name, module in altered.items():
-        if fresh.within(name, whole):
+        if within(name, whole):
             continue
         if name in saved:
             targets |= {name} & layers.keys()

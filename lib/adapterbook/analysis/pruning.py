@@ -11,7 +11,7 @@ from adapterbook.analysis import adapters as stock
 from adapterbook.analysis.parts import copy_heads
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.bridge import base_of
-from adapterbook.methods.fresh import within
+from adapterbook.methods.files import within
 from adapterbook.methods.options import Share, check
 from adapterbook.methods.targets import ROLES, block_of, find_targets
 

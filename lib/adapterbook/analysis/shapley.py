@@ -16,7 +16,6 @@ import numpy as np
 from torch import nn
 
 from adapterbook.analysis import adapters as stock
-from adapterbook.analysis import experts
 from adapterbook.errors import InputError
 from adapterbook.methods.base import evaluating
 from adapterbook.methods.coto import switched_off
@@ -77,7 +76,7 @@ def shapley_values(
         raise InputError(f"score must be a function that takes no arguments, not {score!r}.")
     groups: dict[str, list[str]] = {}
     for name, layer in stock.layers_of(model, stock.active_adapter(model)).items():
-        own = experts.key(name, layer)
+        own = stock.config_key(name, layer)
         groups.setdefault((block_of(name) or own) if players == "block" else own, []).append(name)
 
     @cache

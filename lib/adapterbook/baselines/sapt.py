@@ -17,11 +17,11 @@ from torch import Tensor, nn
 
 from adapterbook.baselines.o_lora import Blocks, BlocksConfig
 from adapterbook.errors import InputError
-from adapterbook.methods import pfd_calls
 from adapterbook.methods.base import generator, precise
 from adapterbook.methods.bridge import register
 from adapterbook.methods.options import Count, Index, NonNegative, PositiveShare
 from adapterbook.methods.pfd import PFDUpdate
+from adapterbook.methods.pfd import calls as pfd_calls
 from adapterbook.methods.wrapping import Wrap
 
 

@@ -5,8 +5,7 @@ from adapterbook.methods.coto import CoTo
 from adapterbook.methods.export import export_lora
 from adapterbook.methods.lift import LiftConfig
 from adapterbook.methods.pfd import PFDConfig
-from adapterbook.methods.pfd_combine import combine
-from adapterbook.methods.pfd_tasks import remove_task
+from adapterbook.methods.pfd.tasks import combine, remove_task
 from adapterbook.methods.sd_lora import SDLoraConfig
 from adapterbook.methods.stepping import attach
 from adapterbook.methods.tasks import fit_means, next_task

@@ -6,6 +6,7 @@ of subspace :math:`k` gain :math:`C_k B_k P [x; 1]`. Stacking the :math:`B_k` an
 """
 
 import math
+import warnings
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
@@ -15,7 +16,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
-from adapterbook.methods import subspaces
 from adapterbook.methods.base import (
     Method,
     Step,
@@ -25,11 +25,11 @@ from adapterbook.methods.base import (
     generator,
     matrix,
     precise,
+    randomised_svd,
+    take_from_first_rank,
 )
 from adapterbook.methods.bridge import AdapterConfig, register
 from adapterbook.methods.options import Count, Decay, Index, Positive, PositiveShare, Share
-from adapterbook.methods.ranks import take_from_first_rank
-from adapterbook.methods.svd import truncated_svd
 
 
 @dataclass
@@ -94,19 +94,60 @@ def with_bias(base: Any) -> Tensor:
     return weight if base.bias is None else torch.cat([weight, precise(base.bias)[:, None]], dim=1)
 
 
+def truncated_svd(weight: Tensor, rank: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the top ``rank`` terms: exact up to the width of ViT-Large, and randomised above."""
+    if min(weight.shape) > 1025:
+        return randomised_svd(weight, rank, seed)
+    left, values, right = torch.linalg.svd(weight, full_matrices=False)
+    return left[:, :rank], values[:rank], right[:rank]
+
+
+def laplacian(left: Tensor, power: int = 4) -> Tensor:
+    r"""Return :math:`I - D^{-1/2} F D^{-1/2}`, where :math:`F_{ij} = |\cos(U_i, U_j)|^p`.
+
+    ``left`` is :math:`U`, the ``(rows, R)`` top left singular vectors of the weight.
+    """
+    unit = F.normalize(left, dim=1)
+    affinity = (unit @ unit.T).abs_().pow_(power)
+    scale = affinity.sum(1).clamp_min(1e-12).rsqrt()  # a zero row has no neighbours
+    normalised = affinity.mul_(-scale[:, None]).mul_(scale)
+    normalised.diagonal().add_(1)
+    return normalised
+
+
+def count_subspaces(eigenvalues: Tensor, threshold: float = 0.01) -> int:
+    """Count the Laplacian's near-zero eigenvalues, softly below ``threshold``."""
+    nonzero = torch.log2(1 + (eigenvalues / threshold) ** 2).clamp(max=1)
+    return len(eigenvalues) - round(float(nonzero.sum()))
+
+
+def kmeans(points: Tensor, clusters: int, seed: int) -> Tensor:
+    """Label each row with its cluster. Labels run from 0 without gaps."""
+    from sklearn.cluster import KMeans  # slow to import, and needless for a saved adapter
+
+    with warnings.catch_warnings(action="ignore"):  # equal rows just give fewer clusters
+        labels = KMeans(clusters, n_init=4, random_state=seed).fit_predict(points.cpu().numpy())
+    return torch.as_tensor(labels).unique(return_inverse=True)[1].to(points.device)
+
+
+def normalised_cut(eigenvectors: Tensor, clusters: int, seed: int) -> Tensor:
+    """Cluster rows by the Laplacian's lowest eigenvectors."""
+    return kmeans(F.normalize(eigenvectors[:, :clusters], dim=1), clusters, seed)
+
+
 def segment(left: Tensor, config: AdaMSSConfig, stream: torch.Generator) -> Tensor:
     """Give each row of the left singular vectors its subspace."""
     if config.subspaces == "auto" or config.segmentation == "spectral":
-        spectrum = torch.linalg.eigh(subspaces.laplacian(left, config.affinity_power))
+        spectrum = torch.linalg.eigh(laplacian(left, config.affinity_power))
     if config.subspaces == "auto":
-        estimate = subspaces.count_subspaces(spectrum.eigenvalues, config.threshold)
+        estimate = count_subspaces(spectrum.eigenvalues, config.threshold)
         count = min(max(config.min_subspaces, estimate), len(left))
     else:
         count = min(config.subspaces, len(left))
     if config.segmentation == "spectral":
-        return subspaces.normalised_cut(spectrum.eigenvectors, count, config.seed)
+        return normalised_cut(spectrum.eigenvectors, count, config.seed)
     if config.segmentation == "kmeans":
-        return subspaces.kmeans(left, count, config.seed)
+        return kmeans(left, count, config.seed)
     return (torch.randperm(len(left), generator=stream) % count).to(left.device)
 
 

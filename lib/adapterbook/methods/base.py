@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
-from adapterbook.methods.layout import ExactLayout
 from adapterbook.methods.wrapping import Wrap
 
 #: The methods that have taken part in a forward pass with gradients since their last step.
@@ -60,6 +59,40 @@ def distributed() -> bool:
     return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
+def take_from_first_rank(updates: Iterable[nn.Module]) -> None:
+    """Load the first rank's tensors, whatever their sizes, into every other rank's updates."""
+    for update in updates if distributed() else ():
+        state = {name: of_first_rank(tensor) for name, tensor in update.state_dict().items()}
+        if dist.get_rank() > 0:
+            update.load_state_dict(state)
+
+
+def of_first_rank(own: Tensor) -> Tensor:
+    """Return what the first rank has in place of this tensor."""
+    if not distributed():
+        return own
+    device = "cuda" if own.is_cpu and dist.get_backend() == "nccl" else own.device
+    dist.broadcast(shape := torch.tensor(own.shape, dtype=torch.long, device=device), src=0)
+    if dist.get_rank() == 0:
+        tensor = own.to(device).contiguous()
+    else:
+        tensor = own.new_empty(shape.tolist(), device=device)
+    if tensor.numel():
+        dist.broadcast(tensor, src=0)
+    return tensor
+
+
+def randomised_svd(weight: Tensor, rank: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Approximate the top ``rank`` terms ``(U, S, Vh)``, from a private random stream."""
+    devices = [weight.device] if weight.is_cuda else []
+    with torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(seed)
+        for device in devices:
+            torch.cuda.default_generators[device.index].manual_seed(seed)
+        left, values, right = torch.svd_lowrank(weight, q=min(2 * rank, *weight.shape), niter=8)
+    return left[:, :rank], values[:rank], right[:, :rank].T
+
+
 def lora_down(rank: int, like: Tensor) -> Tensor:
     """Draw LoRA's ``A``, shape ``(rank, in)``, for an ``(out, in)`` weight."""
     bound = like.shape[1] ** -0.5
@@ -70,6 +103,53 @@ def add_low_rank(y: Tensor, hidden: Tensor, up: Tensor) -> Tensor:
     """Return ``y + hidden @ up.T`` from one product, in the precision of ``y``."""
     flat = torch.addmm(y.flatten(0, -2).to(up.dtype), hidden.flatten(0, -2), up.T)
     return flat.view(y.shape).to(y.dtype)
+
+
+class ExactLayout(nn.Module):
+    """A module whose copies ignore whatever is written into their ``layout`` buffers in place.
+
+    An EMA over buffers or over ``state_dict()`` computes ``0.999 * 10 + 0.001 * 10``, and stores 9.
+    """
+
+    layout: ClassVar[tuple[str, ...]] = ("shape", "ranks")
+    #: In a copy, what those buffers should hold.
+    _exact: dict[str, Tensor] | None = None
+
+    def _remember(self) -> None:
+        buffers = self._buffers.items()
+        self._exact = {n: b.clone() for n, b in buffers if n in self.layout and b is not None}
+
+    def _restore(self) -> None:
+        self._buffers.update({name: getattr(self, name).clone() for name in self._exact or ()})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._exact is None:
+            self._remember()
+
+    def __getattr__(self, name: str) -> Any:
+        value: Any = super().__getattr__(name)
+        if self._exact and name in self._exact:
+            return self._exact[name].to(value.device)
+        return value
+
+    def register_buffer(self, name: str, tensor: Any, persistent: bool = True) -> None:
+        super().register_buffer(name, tensor, persistent)  # assigning to a buffer comes here too
+        if self._exact and name in self._exact:
+            self._exact[name] = tensor.clone()
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._save_to_state_dict(destination, prefix, *args)
+        for name in self._exact or ():
+            if prefix + name in destination:
+                destination[prefix + name] = getattr(self, name).clone()
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._restore()
+        is_copy, self._exact = self._exact is not None, None
+        super()._load_from_state_dict(*args)
+        if is_copy:
+            self._remember()
 
 
 class Resizable(nn.Module):

@@ -25,7 +25,6 @@ from torch import Tensor, nn
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import ADAPTER_FORMAT
 from adapterbook.methods.base import HALF, Method, Resizable, matrix
-from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.files import (
     PREFIX,
     SKETCH,
@@ -45,7 +44,7 @@ from adapterbook.methods.targets import (
     find_targets,
     find_unloaded,
 )
-from adapterbook.methods.wrapping import Wrap
+from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
 

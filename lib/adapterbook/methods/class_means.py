@@ -4,7 +4,10 @@ The rows are :math:`\Sigma^{-1} \mu_c`, for one covariance within all classes, a
 under that covariance. So the class whose mean is nearest by the whitened cosine wins.
 """
 
-from typing import NamedTuple, Self
+import copy
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +17,9 @@ from torch import Tensor
 _RIDGE = 3.0
 #: The covariance is shrunk by this much at one example for each feature, and less with more.
 _SHRINKAGE = 0.2
+#: A sample holds at most this many examples of a class, and this many bytes in all.
+PER_CLASS = 128
+_BYTES = 2**30
 
 
 class Moments(NamedTuple):
@@ -78,3 +84,71 @@ class Moments(NamedTuple):
         lengths = (rows * means).sum(1, keepdim=True).sqrt().clamp(min=1e-12)
         rows *= lengths.mean() / lengths
         return torch.zeros_like(self.means).index_put((seen,), (rows - rows.mean(0)).float())
+
+
+class Sample:
+    """The first examples of each class that it is offered, from which a head is set.
+
+    It is never saved.
+
+    Args:
+        classes: The classes that it wants.
+    """
+
+    def __init__(self, classes: range = range(0)) -> None:
+        self.classes, self.batches = classes, list[dict[str, Any]]()
+        self.counts: Counter[int] = Counter()
+        self.room = PER_CLASS
+        #: The classes whose data it has been through, and of which it takes no more.
+        self.sealed: set[int] = set()
+        #: Whether it has been offered labels of any kind.
+        self.labelled = False
+        #: The head's statistics when the sample was begun, and the examples' features then.
+        self.earlier: Moments | None = None
+        self.at_first = torch.empty(0)
+        #: Their features at the end of the task before.
+        self.at_closing = torch.empty(0)
+
+    def offer(self, batch: Mapping[str, Any]) -> None:
+        """Keep those rows of a model's inputs whose classes have room."""
+        if (labels := batch.get("labels")) is None:
+            return
+        self.labelled = True
+        if not self.classes or labels.is_floating_point() or labels.numel() != len(labels):
+            return
+        tensors = {name: value for name, value in batch.items() if isinstance(value, Tensor)}
+        by_row = {name for name, tensor in tensors.items() if tensor.shape[:1] == labels.shape[:1]}
+        size = sum(batch[name].nbytes for name in by_row) // len(labels)
+        self.room = max(1, min(self.room, _BYTES // (size * len(self.classes))))
+        rows = []
+        for row, label in enumerate(labels.flatten().tolist()):
+            if (
+                label in self.classes
+                and label not in self.sealed
+                and self.counts[label] < self.room
+            ):
+                self.counts[label] += 1
+                rows.append(row)
+        if rows:
+            rest = {k: v for k, v in batch.items() if k not in (*by_row, "num_items_in_batch")}
+            self.batches.append(rest | {name: batch[name].detach()[rows].cpu() for name in by_row})
+
+    def fill(self, batches: Iterable[Mapping[str, Any]]) -> None:
+        """Go through a task's data, until every class is full."""
+        with torch.random.fork_rng([]):  # so that training draws what it would have drawn
+            for batch in batches if self.classes else ():
+                self.offer(batch)
+                if all(self.counts[label] >= self.room for label in self.classes):
+                    break
+
+    def labels(self) -> Tensor:
+        """Return its examples' classes."""
+        return torch.cat([batch["labels"].flatten() for batch in self.batches])
+
+    def __deepcopy__(self, _: Any) -> Self:
+        twin = type(self)()
+        vars(twin).update({name: copy.copy(value) for name, value in vars(self).items()})
+        return twin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), ()  # a pickled model holds nobody's examples

@@ -18,11 +18,10 @@ from torch import Tensor, nn
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.base import IN_TRAINING, Driven, Step
 from adapterbook.methods.bridge import adapted_modules, base_of, call_without_adapter, method_of
-from adapterbook.methods.checkpointing import connect_checkpoints
 from adapterbook.methods.layers import AdaptedLayer
 from adapterbook.methods.options import Index, PositiveShare, Share, check_fields
 from adapterbook.methods.targets import block_of
-from adapterbook.methods.wrapping import Wrap
+from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
 _SCHEDULES: dict[str, Callable[[float], float]] = {
     "linear": lambda u: u,

@@ -17,9 +17,16 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
-from adapterbook.methods import fresh
 from adapterbook.methods.bridge import adapted_modules, method_of, saved_modules
-from adapterbook.methods.files import PREFIX, WEIGHTS_FILE
+from adapterbook.methods.files import (
+    PREFIX,
+    WEIGHTS_FILE,
+    altered_modules,
+    exact_pattern,
+    is_ambiguous,
+    plain_modules,
+    within,
+)
 from adapterbook.methods.heads import GrowingLinear
 from adapterbook.methods.targets import find_heads
 
@@ -60,10 +67,10 @@ def _as_lora(method: Any) -> tuple[LoraConfig, dict[str, Tensor]]:
     for name, module in saved.items():
         tensors |= _head_state(module, name)
     whole = list(method.config.modules_to_save or ())
-    for name, module in fresh.altered_modules(base).items():
-        if fresh.within(name, saved):
+    for name, module in altered_modules(base).items():
+        if within(name, saved):
             continue
-        if not (name in targets or any(module.children()) or fresh.is_ambiguous([name], base)):
+        if not (name in targets or any(module.children()) or is_ambiguous([name], base)):
             whole.append(name)  # the others are loaded into the base model itself
         tensors |= _own_state(module, f"{name}.base_layer" if name in targets else name)
     # PEFT cannot merge a LoRA's own bias into a layer that has none, and has one switch for all.
@@ -78,7 +85,7 @@ def _as_lora(method: Any) -> tuple[LoraConfig, dict[str, Tensor]]:
         lora_alpha=rank,
         lora_bias=lora_bias,
         bias="lora_only" if biases and not lora_bias else "none",
-        target_modules=fresh.pattern(targets) if fresh.is_ambiguous(targets, base) else targets,
+        target_modules=exact_pattern(targets) if is_ambiguous(targets, base) else targets,
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in method.bases.values()),
         modules_to_save=whole or None,
         task_type=method.config.task_type,
@@ -116,7 +123,7 @@ def _factors(method: Any) -> tuple[dict[str, Tensor], dict[str, Tensor], int]:
 def _head_state(head: nn.Module, prefix: str) -> dict[str, Tensor]:
     """Return the state of a module that is saved whole, as the base model's own would hold it."""
     state: dict[str, Tensor] = {}
-    for name, module in fresh.plain_modules(head, prefix).items():
+    for name, module in plain_modules(head, prefix).items():
         if isinstance(module, GrowingLinear):
             rows = {f"{name}.weight": module.weight, f"{name}.bias": module.bias}
             state |= {key: value for key, value in rows.items() if value is not None}

@@ -13,14 +13,29 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from adapterbook.methods import moments
-from adapterbook.methods.base import Method, Step, distributed, generator, matrix, precise
+from adapterbook.methods.base import (
+    Method,
+    Step,
+    distributed,
+    generator,
+    matrix,
+    precise,
+    randomised_svd,
+    take_from_first_rank,
+)
 from adapterbook.methods.bridge import AdapterConfig, register
-from adapterbook.methods.copies import Copyable
 from adapterbook.methods.options import Count, Index
-from adapterbook.methods.ranks import take_from_first_rank
-from adapterbook.methods.sparse import Entries, SparseLinear, among, overwrite
-from adapterbook.methods.svd import randomised_svd
+from adapterbook.methods.sparse import (
+    Copyable,
+    Entries,
+    SparseLinear,
+    among,
+    kind_of,
+    moments_of,
+    overwrite,
+    second_moment,
+    shorten_step,
+)
 
 
 @dataclass
@@ -200,7 +215,7 @@ class Lift(Method):
 
     def check_optimizer(self, optimizer: Any) -> None:
         if self.config.refresh_every is not None:
-            moments.kind_of(optimizer)
+            kind_of(optimizer)
 
     @torch.no_grad()
     def select(self, name: str, step: Step | None = None) -> None:
@@ -226,7 +241,7 @@ class Lift(Method):
     def _restart(self, name: str, joined: Tensor, step: Step) -> None:
         """Start the moments again in the slots that new entries have ``joined``."""
         update, memory = self.updates[name], step.memory
-        found = moments.moments_of(step.optimizer, update.values)
+        found = moments_of(step.optimizer, update.values)
         for moment, zero in found:
             moment.masked_fill_(joined.to(moment.device), zero)  # paged state is on the host
         missed = torch.zeros_like(update.values)
@@ -237,7 +252,7 @@ class Lift(Method):
             update.indices, order = update.indices.sort()
             for tensor in (update.values, missed, *(moment for moment, _ in found)):
                 tensor.copy_(tensor[order])
-        if moments.second_moment(step.optimizer, update.values):
+        if second_moment(step.optimizer, update.values):
             late = (missed > 1e-3).nonzero()[:, 0]
             memory[f"{name}/late"], memory[f"{name}/missed"] = late.int(), missed[late]
 
@@ -284,9 +299,9 @@ class Lift(Method):
         refresh = self._refreshes_after(step)
         for name, update in self.updates.items():
             if step.done == 0 and self.config.refresh_every:
-                moments.moments_of(step.optimizer, update.values)  # a subclass may keep more
+                moments_of(step.optimizer, update.values)  # a subclass may keep more
             if name in self._late and update.values.grad is not None:
-                moments.shorten_step(step.optimizer, update.values, *self._late[name])
+                shorten_step(step.optimizer, update.values, *self._late[name])
             if update.dense_grad.numel():
                 self._score_gradient(name, step)
             if refresh:

@@ -7,12 +7,11 @@ from typing import Any
 from torch import nn
 
 from adapterbook.errors import InputError
-from adapterbook.methods import pfd_classes
 from adapterbook.methods.bridge import adapted_modules, method_of, saved_modules
+from adapterbook.methods.class_means import Sample
 from adapterbook.methods.options import Count, Index, check
 from adapterbook.methods.pfd import PFD
-from adapterbook.methods.pfd_tasks import fit_routes
-from adapterbook.methods.sample import Sample
+from adapterbook.methods.pfd.tasks import add_means, fit_routes, without_means
 
 
 def next_task(
@@ -69,7 +68,7 @@ def fit_means(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int 
     if method is None or not (isinstance(method, PFD) or (method.continual and task == -1)):
         raise InputError("fit_means needs a PFD model, or the open task of an SD-LoRA model.")
     head, last = method.head, len(method.first.ranks) - 1
-    appended = pfd_classes.without_means(head, task + (last + 1) * (task < 0))
+    appended = without_means(head, task + (last + 1) * (task < 0))
     appended = appended if isinstance(method, PFD) else []
     sample = Sample(range(len(head.names))) if appended else head.new_sample()
 
@@ -88,7 +87,7 @@ def fit_means(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int 
                 "fit_means found no labels of the open task's classes to take means of."
             )
     if appended:
-        pfd_classes.add_means(head, appended, sample)
+        add_means(head, appended, sample)
     else:
         head.take(sample)
 

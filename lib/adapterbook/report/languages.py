@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from adapterbook.analysis import continual
 from adapterbook.data.sources import members
-from adapterbook.report import sections, sequences
+from adapterbook.report import continual, sections, sequences
 from adapterbook.report.intervals import Estimate
 from adapterbook.report.sections import Runs
 from adapterbook.report.tables import summary

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from adapterbook.analysis import continual
-from adapterbook.report import sections
+from adapterbook.report import continual, sections
 from adapterbook.report.plots import plot_curves
 from adapterbook.report.published import published
 from adapterbook.report.sections import Runs

@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.methods.pfd_tasks import routing
+from adapterbook.methods.pfd.tasks import routing
 from adapterbook.runs.studies.bench import Bench, Trained
 from adapterbook.runs.training.evaluation import evaluate
 from adapterbook.runs.training.probes import mean_routes

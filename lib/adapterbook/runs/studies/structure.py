@@ -7,10 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from adapterbook.methods import subspaces
-from adapterbook.methods.adamss import with_bias
+from adapterbook.methods import adamss
+from adapterbook.methods.adamss import truncated_svd, with_bias
 from adapterbook.methods.base import generator
-from adapterbook.methods.svd import truncated_svd
 from adapterbook.methods.targets import find_targets
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
@@ -58,8 +57,8 @@ def _describe(
     stream: torch.Generator,
     pictured: bool,
 ) -> dict[str, Any]:
-    values, vectors = torch.linalg.eigh(subspaces.laplacian(left))
-    groups = subspaces.normalised_cut(vectors, min(count, len(left)), seed=0)
+    values, vectors = torch.linalg.eigh(adamss.laplacian(left))
+    groups = adamss.normalised_cut(vectors, min(count, len(left)), seed=0)
     squares = (left @ left.T).square().fill_diagonal_(0)
     places = torch.logspace(0, 1, _POINTS, base=len(values)).round().long().unique()
 
@@ -67,7 +66,7 @@ def _describe(
         return (squares[labels[:, None] == labels].sum() / squares.sum()).item()
 
     about = {
-        "counts": [subspaces.count_subspaces(values, threshold) for threshold in thresholds],
+        "counts": [adamss.count_subspaces(values, threshold) for threshold in thresholds],
         "places": places.tolist(),
         "eigenvalues": [round(value, 4) for value in values[places - 1].clamp(min=0).tolist()],
         "sizes": groups.bincount().tolist(),

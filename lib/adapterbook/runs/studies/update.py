@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from adapterbook.analysis.spectra import effective_rank, eigenspace_overlap
 from adapterbook.methods.targets import block_of
+from adapterbook.notebooks.lift.spectra import effective_rank, eigenspace_overlap
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import probes
 

@@ -12,7 +12,7 @@ from adapterbook.baselines import adalora
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.bridge import method_of
-from adapterbook.methods.fresh import within
+from adapterbook.methods.files import within
 from adapterbook.methods.lift import Lift
 from adapterbook.methods.targets import check_experts, find_heads, find_targets
 from adapterbook.runs.registry import GATED, METHODS, Registration

@@ -13,9 +13,10 @@ from torch import Tensor
 
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError, unknown
-from adapterbook.methods import coto, pfd_tasks
+from adapterbook.methods import coto
 from adapterbook.methods.base import matrix
 from adapterbook.methods.bridge import adapted_modules
+from adapterbook.methods.pfd import tasks as pfd_tasks
 from adapterbook.methods.targets import block_of, find_targets
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Spec

@@ -1,25 +1,31 @@
-"""Join separately trained adapters into one PFD model, with nothing of them left behind."""
+"""Work on the tasks of a trained PFD model: join others to them, drop one, or watch the routes."""
 
 import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import fields
+from functools import partial
 from typing import Any, Literal
 
 import torch
+import torch.nn.functional as F
 from peft import LoraConfig, PeftConfig
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
-from adapterbook.methods import pfd_classes
-from adapterbook.methods.bridge import read_adapter, saved_modules, sketch_of
+from adapterbook.methods.base import evaluating
+from adapterbook.methods.bridge import method_of, read_adapter, saved_modules, sketch_of
+from adapterbook.methods.class_means import Moments, Sample
 from adapterbook.methods.coto import KEEP_BASE
-from adapterbook.methods.files import PREFIX, SKETCH, UPDATE, check_base
-from adapterbook.methods.fresh import within
-from adapterbook.methods.means_head import SHARED
+from adapterbook.methods.files import PREFIX, SKETCH, UPDATE, check_base, within
+from adapterbook.methods.heads import FAR
+from adapterbook.methods.means_head import REMOVED, SHARED, MeansHead, read_names
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
-from adapterbook.methods.pfd_tasks import pfd_of
+from adapterbook.methods.pfd.calls import prompt_reader
 from adapterbook.methods.targets import find_heads
 
+_PROMPT = ("input_ids", "inputs_embeds", "input_features", "attention_mask", "prompt_mask")
 #: The options with which a LoRA's layers still add just ``scale * B A x``.
 _PLAIN = {field.name for field in fields(PeftConfig)} | {
     *("r", "lora_alpha", "use_rslora", "lora_dropout", "init_lora_weights", "fan_in_fan_out"),
@@ -81,14 +87,14 @@ def combine(
     if heads and loaded and pfd.head.output is not None:
         owners, output = pfd.head.owners(), pfd.head.output
         output.notes["owners"] = owners.where((owners < tasks) & (head == "append"), SHARED)
-        pfd_classes.settle(pfd.head, output.moments(), predicted=bool(output.fitted.numel()))
+        settle(pfd.head, output.moments(), predicted=bool(output.fitted.numel()))
     for key, tensor in _held(pfd).items():
         if tensor.data_ptr() != held[key].data_ptr() and within(key, drawn):
             tensor.copy_(held[key])
     for name, update in pfd.updates.items():
         update.set_blocks(blocks[name])
     for number, (state, own) in enumerate(appended):
-        pfd_classes.append(pfd.head, state, own, replace=was_empty and number == 0)
+        _append_classes(pfd.head, state, own, replace=was_empty and number == 0)
     return model
 
 
@@ -199,3 +205,171 @@ def _head(pfd: PFD, heads: list[str], tensors: dict[str, Tensor]) -> dict[str, T
     if "weight" not in state:
         raise InputError("One of the adapters has no head to append. Use head='keep'.")
     return state
+
+
+@torch.no_grad()
+def remove_task(model: nn.Module, task: int) -> None:
+    """Drop a task's blocks and means from a PFD model. Later tasks move up.
+
+    The classes that it added are never predicted again. All other classes keep their numbers.
+    The last task is always the open one, so call :func:`next_task` before training on new data.
+
+    Args:
+        model: A PFD model.
+        task: Its place in the sequence, counting from 0, or from the end if negative.
+    """
+    pfd = pfd_of(model)
+    task = _index(pfd, task)
+    if len(pfd.first.ranks) == 1:
+        raise InputError("This is the model's only task. Call unload() to drop the whole adapter.")
+    if pfd.head.output is not None:
+        _remove_classes(pfd.head, task)
+    for update in pfd.updates.values():
+        update.set_blocks([block for k, block in enumerate(update.blocks()) if k != task])
+
+
+@torch.no_grad()
+def fit_routes(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int) -> None:
+    """Replace the means by which a task is routed, by those of one pass in eval mode."""
+    pfd = pfd_of(model)
+    task = _index(pfd, task)
+    pfd.drop_pending()
+    device = pfd.first.A.device
+    reads_all = not getattr(getattr(pfd.model, "config", None), "is_encoder_decoder", False)
+    read = model if reads_all else prompt_reader(pfd.model)  # a decoder keeps no means
+    pfd.collecting = True
+    try:
+        # A block that has no means yet cannot be found by them.
+        with evaluating(model), routing(model, None if pfd.routers[0].counts[task] else task):
+            for batch in batches:
+                wanted = {k: v for k, v in batch.items() if reads_all or k in _PROMPT}
+                read(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in wanted.items()})
+        if not any(features.isfinite().all(1).any() for features in pfd.routers[0].pending):
+            raise InputError("fit_means saw no data. Pass finite batches, with the adapter on.")
+        for router in pfd.routers:
+            router.counts[task] = 0
+        pfd.secret.clear()
+        pfd.absorb(task)
+    finally:
+        pfd.collecting = False
+        pfd.drop_pending()
+
+
+@contextmanager
+def routing(
+    model: nn.Module, force: Literal["uniform", "random"] | int | None = None
+) -> Iterator[list[dict[str, Tensor]]]:
+    """Record a PFD model's routes, and optionally replace them by a control.
+
+    Args:
+        model: A PFD model.
+        force: Weigh all blocks alike, pick one at random in each layer, or use this task's block.
+
+    Yields:
+        A list to which each call adds its ``(batch, tasks)`` weights, by routing layer.
+    """
+    pfd = pfd_of(model)
+    if isinstance(force, int):
+        force = _index(pfd, force)
+    else:
+        check("force", force, Literal["uniform", "random"] | None)
+    before = pfd.force, pfd.log
+    stream = torch.Generator().manual_seed(0)
+    pfd.force = None if force is None else partial(_forced, force, stream)
+    pfd.log = log = list[dict[str, Tensor]]()
+    try:
+        yield log
+    finally:
+        pfd.force, pfd.log = before
+
+
+def _forced(force: str | int, stream: torch.Generator, scores: Tensor) -> Tensor:
+    batch, tasks = scores.shape
+    if force == "uniform":
+        return torch.full_like(scores, 1 / tasks)
+    drawn = torch.randint(tasks, (batch,), generator=stream)
+    return F.one_hot(drawn.fill_(force) if isinstance(force, int) else drawn, tasks).to(scores)
+
+
+def pfd_of(model: nn.Module) -> PFD:
+    """Return a model's PFD, or refuse the model."""
+    if not isinstance(method := method_of(model), PFD):
+        raise InputError("This needs a PFD model: get_peft_model(base, adapterbook.PFDConfig()).")
+    return method
+
+
+def _index(pfd: PFD, task: int) -> int:
+    count = len(pfd.first.ranks)
+    if task not in range(-count, count):
+        raise InputError(f"There is no task {task!r}. This model's tasks are 0 to {count - 1}.")
+    return task % count
+
+
+def settle(head: MeansHead, moments: Moments | None, predicted: bool = False) -> None:
+    """Keep these statistics, and predict by them if it did before or every task now has some."""
+    head.restart(moments)
+    owners = head.owners()
+    tasks = set(owners.tolist()) - {REMOVED}
+    if moments and not predicted and not all(moments.counts[owners == t].any() for t in tasks):
+        head.output.fitted = head.output.fitted.new_empty(0)
+
+
+def _append_classes(head: MeansHead, state: dict[str, Tensor], tasks: range, replace: bool) -> None:
+    """Add another head's classes, with their names, their means and their tasks."""
+    start, classes = 0 if replace else head.output.out_features, len(state["weight"])
+    own, owners = None if replace else head.output.moments(), head.output.notes["owners"][:start]
+    theirs = state.get("owners", torch.empty(0))
+    if len(theirs) != classes:
+        theirs = torch.full((classes,), 0 if len(tasks) == 1 else SHARED)
+    moments = own and own.padded(0, classes)
+    if len(state.get("counts", ())) and head.wants_means:
+        added = Moments(*(state[name].cpu() for name in Moments._fields)).padded(start, 0)
+        moments = moments.joined(added) if moments else added
+    head.output.append(state["weight"], state.get("bias"), replace=replace)
+    head.output.notes["owners"] = torch.cat([owners, theirs.where(theirs < 0, theirs + tasks[0])])
+    settle(head, moments)
+    taken = {head.names.get(label) for label in range(start)}
+    names = {start + i: name for i, name in read_names(state.get("names", torch.empty(0))).items()}
+    head.name_classes({i: f"{name}_{i}" if name in taken else name for i, name in names.items()})
+
+
+def without_means(head: MeansHead, task: int) -> list[int]:
+    """Return a task's classes, if it was appended with no means for them."""
+    if not head.wants_means or head.by_means:
+        return []
+    own, moments = head.owners() == task, head.output.moments()
+    return [] if moments and moments.counts[own].any() else own.nonzero().flatten().tolist()
+
+
+@torch.no_grad()
+def add_means(head: MeansHead, classes: list[int], sample: Sample) -> None:
+    """Give such classes their means. The labels may be numbered as in their own adapter."""
+    if not sample.batches:
+        return
+    labels, features = sample.labels(), head.features(sample)[1]
+    labels = labels + classes[0] if labels.min() < classes[0] else labels
+    kept = torch.isin(labels, torch.tensor(classes)) & features.isfinite().all(1)
+    added, own = Moments.of(features[kept], labels[kept], len(head.names)), head.output.moments()
+    settle(head, own.joined(added) if own else added)
+
+
+def _remove_classes(head: MeansHead, task: int) -> None:
+    """Drop a task's classes. Those before a class that stays keep their rows, and never win."""
+    head.refresh()
+    output: Any = head.output
+    owners, moments, predicted = head.owners(), output.moments(), bool(output.fitted.numel())
+    gone = (owners == task) | (owners == REMOVED)
+    owners = torch.where(gone, REMOVED, owners - (owners > task).long())
+    if gone.any() and not gone.all():
+        end, (weight, bias) = int((~gone).nonzero()[-1]) + 1, output.trained()
+        weight[gone] = weight[~gone].mean(0)
+        if bias is not None:
+            bias[gone] = bias[~gone].mean() - FAR
+        owners, closed = owners[:end], len(output.closed_weight)
+        if closed >= end:  # the task before it is the open one again
+            closed = end - int(owners.unique_consecutive(return_counts=True)[1][-1])
+        output.set_rows(weight[:end], bias if bias is None else bias[:end], closed)
+        head.name_classes({i: f"LABEL_{i}" for i in gone.nonzero().flatten().tolist()})
+        moments = moments and moments.only(~gone[:end])
+    output.notes["owners"] = owners
+    settle(head, moments, predicted)

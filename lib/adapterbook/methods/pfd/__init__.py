@@ -17,7 +17,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
-from adapterbook.methods import pfd_calls, pfd_noise
 from adapterbook.methods.base import (
     Method,
     Step,
@@ -30,6 +29,8 @@ from adapterbook.methods.base import (
 )
 from adapterbook.methods.bridge import AdapterConfig, register
 from adapterbook.methods.options import Count, Index, NonNegative, Positive, PositiveShare
+from adapterbook.methods.pfd import calls
+from adapterbook.methods.pfd.noise import cover, mark_prompts, uncover
 from adapterbook.methods.targets import block_of
 from adapterbook.methods.wrapping import Wrap
 
@@ -204,7 +205,7 @@ class PFDUpdate(Update):
         return self._routed(base, x, torch.zeros_like(self.B))  # it still routes, and keeps means
 
     def _routed(self, base: nn.Module, x: Tensor, B: Tensor) -> Tensor:
-        y, call = base(x), pfd_calls.current(self.method)
+        y, call = base(x), calls.current(self.method)
         if self.source == self.name and self.name not in call.routes:
             features = call.pool(y.detach(), self.name).to(self.means.dtype)
             call.routes[self.name] = self._weigh(features, call)
@@ -217,7 +218,7 @@ class PFDUpdate(Update):
             gate = call.route_of(self.source).to(self.scales) * self.scales
             rows = len(self.old_A) + len(self.A)
             call.gates[self.name] = gate.repeat_interleave(self.ranks, dim=1, output_size=rows)
-        gate = pfd_calls.spread(call.gates[self.name], len(x))  # (batch, q)
+        gate = calls.spread(call.gates[self.name], len(x))  # (batch, q)
         gate = gate.view(len(x), *[1] * (x.ndim - 2), -1)
         down, up = torch.cat([self.old_A, self.A]), torch.cat([self.old_B, B], dim=1)
         hidden = F.linear(x, down) * gate
@@ -229,7 +230,7 @@ class PFDUpdate(Update):
             y.register_hook(lambda _: self._accept(call))
         return y
 
-    def _offer(self, y: Tensor, features: Tensor, call: pfd_calls.Call) -> None:
+    def _offer(self, y: Tensor, features: Tensor, call: calls.Call) -> None:
         """Hold features back until a gradient shows that their examples are being trained on."""
         spread = self.spread
         if self.method.config.noise and call.tokens is not None:
@@ -243,16 +244,16 @@ class PFDUpdate(Update):
         elif self.pending and self.A.grad is None:  # their gradients were thrown away
             self.method.drop_pending()
 
-    def _accept(self, call: pfd_calls.Call) -> None:
+    def _accept(self, call: calls.Call) -> None:
         if (offered := call.features.pop(self.name, None)) is None:
             return
         self.pending.append(offered[0])
         if self.method.config.noise and call.tokens is not None:
             self.spread = torch.maximum(offered[1], self.spread)
             if self is self.method.routers[0]:
-                self.method.marks += pfd_noise.mark_prompts(call.tokens, call.mask)
+                self.method.marks += mark_prompts(call.tokens, call.mask)
 
-    def _weigh(self, features: Tensor, call: pfd_calls.Call) -> Tensor:
+    def _weigh(self, features: Tensor, call: calls.Call) -> Tensor:
         """Return the ``(batch, tasks)`` weights of these ``(batch, out)`` features."""
         config = self.method.config
         if not self.means.shape[1]:
@@ -322,17 +323,17 @@ class PFD(Method):
         self.routers = [update for update in self.updates.values() if update.source == update.name]
         #: The weight that the open block got in the last training batch, by layer.
         self.shares: dict[str, Tensor] = {}
-        #: Set by ``pfd_tasks``: weights to impose, a list of calls, and whether means are refitted.
+        #: Set by ``tasks``: weights to impose, a list of calls, and whether means are refitted.
         self.force: Callable[[Tensor], Tensor] | None = None
         self.log: list[dict[str, Tensor]] | None = None
         self.collecting = self.closed_only = False
-        #: Marks of the pending prompts, and what :mod:`~.pfd_noise` keeps out of the file.
+        #: Marks of the pending prompts, and what :mod:`~.noise` keeps out of the file.
         self.marks: list[int] = []
         self.secret: dict[str, Any] = {}
 
     @classmethod
     def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
-        return pfd_calls.Calls(model, active).wraps
+        return calls.Calls(model, active).wraps
 
     def begin_step(self, step: Step) -> None:
         self.secret = step.memory.setdefault("pfd", self.secret)  # so that a resume is exact
@@ -363,7 +364,7 @@ class PFD(Method):
     def absorb(self, task: int) -> None:
         """Add the pending features of all ranks to a task's means, in one reduction."""
         if self.config.noise:
-            pfd_noise.uncover(self.secret, self.routers, task)
+            uncover(self.secret, self.routers, task)
         sums = [router.take_pending(task) for router in self.routers]
         if distributed():
             dist.all_reduce(flat := torch.cat(sums))
@@ -371,7 +372,7 @@ class PFD(Method):
         for router, part in zip(self.routers, sums, strict=True):
             router.absorb(part, task)
         if self.config.noise:
-            pfd_noise.cover(self.secret, self.routers, task, self.marks, self.config.noise)
+            cover(self.secret, self.routers, task, self.marks, self.config.noise)
         self.drop_pending()
 
     def next_task(self, rank: int | None) -> None:
@@ -386,7 +387,7 @@ class PFD(Method):
 
         A method that merges cannot do so, since a plain model's head reads one token.
         """
-        call, model = pfd_calls.current(self), cast(Any, self.model)
+        call, model = calls.current(self), cast(Any, self.model)
         if call.tokens is None or call.hidden is None or model.config.is_encoder_decoder:
             return x
         mean = call.pool(call.hidden, "The backbone").to(x)
@@ -407,7 +408,7 @@ class PFD(Method):
 
 def _sources(model: nn.Module, names: list[str], layers: list[int] | None) -> dict[str, str]:
     """Give each layer the one whose weights it uses: query from query, value from value."""
-    reader = pfd_calls.prompt_reader(model)
+    reader = calls.prompt_reader(model)
     path = next(name for name, module in model.named_modules() if module is reader)
     reading = [name for name in names if not path or name.startswith(f"{path}.")]
     blocks = list(dict.fromkeys(map(block_of, reading)))

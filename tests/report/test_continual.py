@@ -2,8 +2,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from adapterbook.analysis import continual
 from adapterbook.errors import InputError
+from adapterbook.report import continual
 
 
 def test_class_incremental_metrics_by_hand():
