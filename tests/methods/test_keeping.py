@@ -35,6 +35,12 @@ def test_an_adapter_named_like_a_tensor_spoils_no_file(method, name, tmp_path):
         assert_same(logits(loaded, "roberta"), wanted)
 
 
+@pytest.mark.parametrize("name", ["weight", "keys", "v1.0"])
+def test_a_name_that_peft_would_take_for_a_part_of_a_layer_is_refused(name):
+    with pytest.raises(InputError, match="cannot name an adapter"):
+        get_peft_model(tiny.base("roberta"), CONFIGS["lift"](), name)
+
+
 @every_method
 @pytest.mark.parametrize("kind", ["roberta", "llama"])
 def test_each_row_of_a_batch_gets_the_adapter_named_for_it(method, kind):

@@ -339,3 +339,11 @@ def test_names_stay_distinct_when_joined_and_are_free_once_removed():
     ab.remove_task(model, 0)
     ab.next_task(model, labels=["a0", "b0"])
     assert model.config.label2id["a0"] == 12
+
+
+@pytest.mark.parametrize(
+    ("method", "message"), [("lift", "SDLoraConfig or PFDConfig"), ("sd_lora", "open task alone")]
+)
+def test_only_pfd_takes_the_means_of_a_closed_task(method, message):
+    with pytest.raises(InputError, match=message):
+        ab.fit_means(tiny.adapted(method, "vit", tasks=2), [tiny.batch("vit")], task=0)

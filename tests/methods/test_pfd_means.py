@@ -46,6 +46,14 @@ def test_a_value_that_is_not_finite_never_reaches_the_means():
     assert_close([update.means for update in tiny.updates(model)], expected)
 
 
+def test_images_need_no_noise_and_leave_no_copy_of_their_means_in_the_optimiser():
+    noisy, exact = (tiny.adapted("pfd", "vit", tasks=2, noise=noise) for noise in (1, 0))
+    optimizer = tiny.train(noisy, "vit", 3)
+    tiny.train(exact, "vit", 3)
+    assert_same(noisy.state_dict(), exact.state_dict())
+    assert not optimizer.param_groups[0]["adapterbook"]["memory"]["pfd"]
+
+
 def writer():
     torch.manual_seed(0)
     size = {"hidden_size": 256, "intermediate_size": 32, "num_attention_heads": 2}

@@ -207,6 +207,12 @@ def test_trainer_keeps_pfds_prompt_mask_when_it_withholds_labels(tmp_path):
     assert tiny.updates(run.model)[0].counts.tolist() == [8, 8 + 48]
 
 
+ONLY_THE_METHODS = """
+import sys
+from adapterbook import *
+ours = {name.split(".")[1] for name in sys.modules if name.startswith("adapterbook.")}
+assert ours == {"_lazy", "analysis", "errors", "formats", "methods"}, ours
+"""
 RELOAD = """
 import sys
 import adapterbook
@@ -221,10 +227,10 @@ save_file({name: model(ids).logits for name, model in models.items()}, "logits.s
 """
 
 
-def test_transformers_may_be_the_one_to_import_peft():
+def test_transformers_may_import_peft_first_and_no_public_name_loads_the_experiments():
     program = (
         "import adapterbook as ab; from transformers import TrainerCallback\n"
-        "assert issubclass(ab.Callback, TrainerCallback)"
+        "assert issubclass(ab.Callback, TrainerCallback)\n" + ONLY_THE_METHODS
     )
     subprocess.run([sys.executable, "-c", program], check=True)
 

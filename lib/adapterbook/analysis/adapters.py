@@ -22,6 +22,8 @@ from adapterbook.errors import InputError, unknown
 from adapterbook.methods.bridge import AdapterConfig, adapted_modules, base_of
 from adapterbook.methods.coto import KEEP_BASE
 from adapterbook.methods.files import (
+    TENSOR_NAMES,
+    check_name,
     exact_pattern,
     is_ambiguous,
     plain_modules,
@@ -37,8 +39,6 @@ _PLAIN = {
 }
 #: Options with which an adapter changes the base model under all others, and their defaults.
 _INVASIVE = {"bias": "none", "layer_replication": None}
-#: PEFT leaves out of an adapter's file every key that ends in another adapter's name.
-_TENSOR_NAMES = ("weight", "bias")
 
 
 class Factors(NamedTuple):
@@ -91,15 +91,11 @@ def check_model(model: Any) -> None:
         raise InputError("An adapter is merged into the weights. Call unmerge_adapter() first.")
 
 
-def check_new_name(model: Any, name: str) -> None:
-    """Refuse a name under which PEFT could not add another adapter, or save them all whole."""
-    taken = {"", *_TENSOR_NAMES}
-    if not isinstance(name, str) or "." in name or name in taken or hasattr(nn.ModuleDict(), name):
-        raise InputError(
-            f"{name!r} cannot name an adapter. Use a word without dots that is not weight, bias or "
-            "an attribute of torch's ModuleDict."
-        )
-    for other in set(_TENSOR_NAMES) & set(model.peft_config):
+def check_new_adapter(model: Any, name: str) -> None:
+    """Refuse a model or name with which PEFT could not add an adapter, or save them all whole."""
+    check_model(model)
+    check_name(name)
+    for other in set(TENSOR_NAMES) & set(model.peft_config):
         raise InputError(
             f"Beside an adapter named {other!r}, PEFT would save the new one without its tensors "
             "of that name. Load that adapter under another name."

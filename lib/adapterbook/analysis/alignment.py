@@ -53,8 +53,7 @@ def align(
     Returns:
         The gaps, by module name.
     """
-    stock.check_model(model)
-    stock.check_new_name(model, name)
+    stock.check_new_adapter(model, name)
     check("steps", steps, Index)
     moving, fixed = stock.read_factors(model, adapter), stock.read_factors(model, to)
     check_alike({adapter: moving, to: fixed}, "Alignment")

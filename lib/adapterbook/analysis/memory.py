@@ -80,7 +80,8 @@ def training_memory(
     width, inner = config.hidden_size, max(map(max, inside.values()))
     attention = 4 * width + length  # the query, key, value and output, and the mask
     values = attention + 3 * inner  # the gate before and after its activation, and "up"
-    values += 2 * width * full  # the unit vectors of two norms that train
+    if full:
+        values += 2 * width  # the unit vectors of two norms that train
     read = [(name, shape[1]) for name, shape in inside.items() if full or name in targets]
     if method == "lora":
         values += r * len(read)

@@ -54,8 +54,7 @@ def merge(
             they are averaged. A module that only others save takes their weighted changes.
         seed: Seeds the clustering.
     """
-    stock.check_model(model)
-    stock.check_new_name(model, name)
+    stock.check_new_adapter(model, name)
     factors, heads, weights = _merged(model, adapters, weights, method, rank, head, seed)
     stock.write(model, name, factors, heads, adapters, weights)
     stock.activate(model, name)
@@ -185,10 +184,8 @@ def _merged(
     factors = {}
     for module in dict.fromkeys(module for source in sources.values() for module in source):
         present = [i for i, adapter in enumerate(adapters) if module in sources[adapter]]
-        parts, shares = (
-            [sources[adapters[i]][module] for i in present],
-            [weights[i] for i in present],
-        )
+        parts = [sources[adapters[i]][module] for i in present]
+        shares = [weights[i] for i in present]
         if method == "lego":
             down, up = lego(parts, rank, seed)
         else:

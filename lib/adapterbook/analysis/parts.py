@@ -14,11 +14,7 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules, base_of
-from adapterbook.methods.files import (
-    altered_modules,
-    plain_modules,
-    within,
-)
+from adapterbook.methods.files import altered_modules, plain_modules, within
 from adapterbook.methods.targets import block_of
 
 #: For each embedding, the trained tokens and their rows.
@@ -118,8 +114,7 @@ def _saved_by_peft(model: Any, sources: Sequence[str]) -> set[str]:
     """Name the embeddings that PEFT adds to a file: those that are targets, or else if resized."""
     found = set()
     for source in sources:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # they announce a save, and nothing is saved yet
+        with warnings.catch_warnings(action="ignore"):  # they announce a save that is not made
             keys = get_peft_model_state_dict(model.get_base_model(), adapter_name=source)
         inner = r"\.base_layer"
         if getattr(model.peft_config[source], "trainable_token_indices", None):

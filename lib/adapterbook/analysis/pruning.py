@@ -40,8 +40,7 @@ def prune(
         adapter: The adapter to copy. By default the active one.
         name: The copy's name.
     """
-    stock.check_model(model)
-    stock.check_new_name(model, name)
+    stock.check_new_adapter(model, name)
     check("keep", keep, str | list[str] | None)
     check("sparsity", sparsity, Share)
     adapter = stock.active_adapter(model) if adapter is None else adapter

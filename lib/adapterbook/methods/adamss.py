@@ -95,7 +95,7 @@ def with_bias(base: Any) -> Tensor:
 
 
 def truncated_svd(weight: Tensor, rank: int, seed: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the top ``rank`` terms: exact up to the width of ViT-Large, and randomised above."""
+    """Return the top ``rank`` terms of the SVD: exact up to ViT-Large's width, then randomised."""
     if min(weight.shape) > 1025:
         return randomised_svd(weight, rank, seed)
     left, values, right = torch.linalg.svd(weight, full_matrices=False)

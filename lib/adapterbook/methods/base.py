@@ -294,6 +294,8 @@ class Method(Driven):
     gateable: ClassVar[bool] = False
     #: Whether what it stores is wrong for any other weights, even a fine-tuned copy of its base.
     needs_its_base: ClassVar[bool] = False
+    #: Whether forward passes now serve only to take its statistics, so its head may lack means.
+    collecting = False
 
     def __init__(self, config: Any, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         self.config, self.model, self.bases = config, model, bases

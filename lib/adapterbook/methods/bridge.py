@@ -31,19 +31,16 @@ from adapterbook.methods.files import (
     UPDATE,
     check_base,
     check_fit,
+    check_name,
     check_weights,
+    drawn_layers,
+    drawn_weights,
     sketch,
 )
 from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
 from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
-from adapterbook.methods.targets import (
-    check_experts,
-    find_drawn,
-    find_heads,
-    find_targets,
-    find_unloaded,
-)
+from adapterbook.methods.targets import check_experts, find_heads, find_targets
 from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
@@ -122,18 +119,14 @@ class Tuner(BaseTuner):
     def inject_adapter(
         self, model: nn.Module, adapter_name: str, *args: Any, **kwargs: Any
     ) -> None:
-        if adapter_name in ("weight", "bias") or hasattr(nn.ModuleDict(), adapter_name):
-            raise InputError(
-                f"PEFT would take an adapter named {adapter_name!r} for a part of a layer. "
-                "Choose another name."
-            )
+        check_name(adapter_name)
         given = self.peft_config[adapter_name]
         twin = next((name for name, m in self.methods.items() if m.config is given), None)
         # Work on a copy, so that one config can serve several models.
-        config = self.peft_config[adapter_name] = copy.deepcopy(self.peft_config[adapter_name])
+        config = self.peft_config[adapter_name] = copy.deepcopy(given)
         heads = find_heads(model)
         if config.frozen_modules is None:
-            config.frozen_modules = find_unloaded(model, [*heads, *(config.modules_to_save or ())])
+            config.frozen_modules = drawn_layers(model, [*heads, *(config.modules_to_save or ())])
         config.modules_to_save = [*(config.modules_to_save or ()), *config.frozen_modules]
         bases = self._bases(model, config)
         config.target_modules = set(bases)
@@ -290,8 +283,9 @@ class Tuner(BaseTuner):
             if method.head is not None:
                 method.head.activate(name in kept)
                 method.head.release()
-            for module in map(model.get_submodule, method.config.frozen_modules * (name in kept)):
-                freeze(module, dict(module.named_buffers()), False)
+            if name in kept:
+                for module in map(model.get_submodule, method.config.frozen_modules):
+                    freeze(module, dict(module.named_buffers()), False)
         if merge and {torch.float32} < {weight.dtype for weight in model.parameters()}:
             # The merged layers are in float32, and a plain model runs in one precision.
             model._apply(lambda tensor: tensor.float() if tensor.dtype in HALF else tensor)
@@ -312,9 +306,10 @@ class Tuner(BaseTuner):
         own = {k: v for k, v in model.state_dict().items() if f"{UPDATE}{adapter_name}." in k}
         state = {key: state_dict.get(key, tensor) for key, tensor in own.items()}
         method = method_of(model, adapter_name)
-        for name, tensor in find_drawn(method.model, method.config.modules_to_save or ()).items():
+        saved = method.config.modules_to_save or ()
+        for name, tensor in drawn_weights(method.model, saved).items():
             state[PREFIX + name] = tensor.detach()
-        return state | ({SKETCH: sketch_of(method)} if method.needs_its_base else {})
+        return state | ({SKETCH: sketch(method)} if method.needs_its_base else {})
 
     @classmethod
     def _remap_adapter_state_dict_for_load(
@@ -331,9 +326,8 @@ class Tuner(BaseTuner):
                     own[name], keys[name] = tensor, key
                     path, _, leaf = key.rpartition(".")
                     if isinstance(holder := model.get_submodule(path), Resizable):
-                        free |= (
-                            {name} if leaf in holder.resizable + holder.since_format_2 else set()
-                        )
+                        if leaf in holder.resizable + holder.since_format_2:
+                            free.add(name)
                         if leaf in holder.since_format_2:
                             given.setdefault(name, tensor.new_empty(0, device="cpu"))
         for key in given.keys() - own.keys():  # format 1 left the adapter's name in nested keys
@@ -342,15 +336,8 @@ class Tuner(BaseTuner):
         base = given.pop(SKETCH.removeprefix(PREFIX), None)
         check_fit(given, own, free)
         if base is not None:
-            method = method_of(model, adapter_name)
-            check_base(base, sketch_of(method), method.title)
+            check_base(base, method_of(model, adapter_name))
         return {keys.get(name, PREFIX + name): tensor for name, tensor in given.items()}
-
-
-def sketch_of(method: Method) -> Tensor:
-    """Return the :func:`~.files.sketch` of the base weights that a method adapts."""
-    layers: Any = map(method.model.get_submodule, method.bases)
-    return sketch(layer.unmerged.get("weight", layer.base_layer.weight) for layer in layers)
 
 
 def _bring_onto_cpu(method: Method) -> None:

@@ -40,10 +40,8 @@ class Moments(NamedTuple):
 
     def padded(self, before: int, after: int) -> "Moments":
         """Add classes without examples."""
-        counts, means = (
-            F.pad(self.counts, (before, after)),
-            F.pad(self.means, (0, 0, before, after)),
-        )
+        counts = F.pad(self.counts, (before, after))
+        means = F.pad(self.means, (0, 0, before, after))
         return Moments(counts, means, self.scatter)
 
     def only(self, kept: Tensor) -> "Moments":

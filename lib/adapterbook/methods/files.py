@@ -5,8 +5,8 @@ To give the same outputs again, a file holds whatever a freshly loaded base mode
 
 import json
 import re
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,8 @@ from torch import Tensor, nn
 from transformers.utils import cached_file
 
 from adapterbook.errors import InputError
-from adapterbook.methods.base import generator
+from adapterbook.methods.base import Method, generator
+from adapterbook.methods.targets import block_of, output_layer
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 #: A saved tensor's key is ``PREFIX + module + UPDATE + tensor``.
@@ -29,6 +30,29 @@ SKETCH = f"{PREFIX}ab_update.sketch"
 #: Rounding to bf16 changes a weight by up to 0.3% of its norm.
 _SAME_BASE = 0.005
 _CHUNK = 2**16
+#: The attribute by which Transformers marks a weight that it has loaded.
+_LOADED = "_is_hf_initialized"
+#: PEFT leaves out of an adapter's file every key that ends in another adapter's name.
+TENSOR_NAMES = ("weight", "bias")
+
+
+@contextmanager
+def _reading(file: Path | str, *others: type[Exception]) -> Iterator[None]:
+    """Name a file that turns out to be damaged."""
+    try:
+        yield
+    except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, *others) as error:
+        raise InputError(f"{file} is cut short or damaged ({error}). Copy it again.") from None
+
+
+def check_name(name: object) -> None:
+    """Refuse an adapter's name that PEFT would take for a part of a layer."""
+    is_word = isinstance(name, str) and name != "" and "." not in name
+    if not is_word or name in TENSOR_NAMES or hasattr(nn.ModuleDict(), str(name)):
+        raise InputError(
+            f"{name!r} cannot name an adapter. Use a word without dots that is not weight, bias or "
+            "an attribute of torch's ModuleDict."
+        )
 
 
 def check_weights(folder: Path) -> None:
@@ -36,11 +60,9 @@ def check_weights(folder: Path) -> None:
     file = folder / WEIGHTS_FILE
     if not file.exists() and (folder / "adapter_model.bin").exists():
         raise InputError(f"{folder} holds a pickle. Save the adapter again as safetensors.")
-    try:
-        if file.exists():
+    if file.exists():
+        with _reading(file):
             safe_open(file, "pt")
-    except SafetensorError as error:
-        raise InputError(f"{file} is cut short or damaged ({error}). Copy it again.") from None
 
 
 def check_fit(saved: dict[str, Tensor], own: dict[str, Tensor], free: set[str]) -> None:
@@ -60,10 +82,12 @@ def check_fit(saved: dict[str, Tensor], own: dict[str, Tensor], free: set[str]) 
 
 
 @torch.no_grad()
-def sketch(weights: Iterable[Tensor]) -> Tensor:
-    """Return 64 random projections of each weight, which keep distances between weights."""
+def sketch(method: Method) -> Tensor:
+    """Return 64 random projections of each adapted base weight, which keep its distances."""
     rows = []
-    for weight in weights:
+    layers: Any = map(method.model.get_submodule, method.bases)
+    for layer in layers:
+        weight = layer.unmerged.get("weight", layer.base_layer.weight)
         stream = generator(0, "sketch")
         left, right = (
             torch.randint(2, (8, size), generator=stream) * 2.0 - 1 for size in weight.shape
@@ -76,14 +100,15 @@ def sketch(weights: Iterable[Tensor]) -> Tensor:
     return torch.stack(rows).float()
 
 
-def check_base(saved: Tensor, own: Tensor, title: str) -> None:
+def check_base(saved: Tensor, method: Method) -> None:
     """Refuse a base model whose :func:`sketch` is not the saved one, beyond rounding."""
+    own = sketch(method)
     gap = ((saved.cpu() - own).norm(dim=1) / own.norm(dim=1)).nan_to_num().max()
     if gap > _SAME_BASE:
         raise InputError(
             f"This base model's weights differ, by up to {gap:.1%}, from those that the adapter "
-            f"was trained on, and {title} holds for those alone. Load the original base model: "
-            "not a fine-tuned or merged copy."
+            f"was trained on, and {method.title} holds for those alone. Load the original base "
+            "model: not a fine-tuned or merged copy."
         )
 
 
@@ -113,6 +138,40 @@ def is_ambiguous(names: Iterable[str], model: nn.Module) -> bool:
 def exact_pattern(names: Iterable[str]) -> str:
     """Return a ``target_modules`` that matches these modules and no others."""
     return "|".join(map(re.escape, names))
+
+
+def is_loaded(module: nn.Module) -> bool:
+    """Whether a checkpoint brought any of a module's weights."""
+    return any(hasattr(weight, _LOADED) for weight in module.parameters())
+
+
+def drawn_weights(model: nn.Module, saved: Iterable[str]) -> dict[str, nn.Parameter]:
+    """Return the weights around the blocks, and outside ``saved``, that each load draws at random.
+
+    These are missing from the checkpoint, such as a new pooler, or positions of another size.
+    """
+    # A copy of a model has lost the marks, so its pooler is saved in any case.
+    marked, from_disk = is_loaded(model), bool(getattr(model, "name_or_path", None))
+    elsewhere, found = (*saved, "modules_to_save", "ab_update", "base_layer"), {}
+    for path, weight in model.named_parameters():
+        name = path.replace(".original_module.", ".")
+        drawn = not hasattr(weight, _LOADED) if marked else from_disk and "pooler" in name
+        is_elsewhere = any(f".{part}." in f".{name}" for part in elsewhere)
+        if drawn and not (is_elsewhere or weight.is_meta or block_of(name)):
+            found[name] = weight
+    return found
+
+
+def drawn_layers(model: nn.Module, saved: Iterable[str]) -> list[str]:
+    """Name the layers that hold only :func:`drawn_weights`, of which an adapter keeps a copy."""
+    drawn, output = drawn_weights(model, saved), output_layer(model)
+    found = []
+    for name, module in plain_modules(model).items():
+        if isinstance(module, nn.Linear | nn.LayerNorm) and module is not output:
+            own = dict(module.named_parameters(name))
+            if own and own.keys() <= drawn.keys():
+                found.append(name)
+    return found
 
 
 def altered_modules(model: Any, but: str | None = None) -> dict[str, nn.Module]:
@@ -150,24 +209,19 @@ def _unsaved(model: Any, parameters: Iterable[nn.Parameter]) -> set[int]:
         configs = (type(model.config).from_pretrained(folder), model.config)
         before, now = (getattr(c.get_text_config(), "vocab_size", None) for c in configs)
         return embeddings if before != now else set()
-    stored = [tensor for file in files for tensor in _mapped(file)]
+    stored: list[Tensor] = []
+    for file in files:
+        with _reading(file, OSError):
+            stored += load_file(file).values()  # a tensor is not read until it is used
     return {
         id(p)
         for p in parameters
-        # Transformers marks what it has loaded. It renames tensors, so they are found by value.
-        if (id(p) in embeddings or not getattr(p, "_is_hf_initialized", False))
+        # Transformers renames tensors, so they are found by value.
+        if (id(p) in embeddings or not getattr(p, _LOADED, False))
         and p.is_floating_point()
         and not (p.is_meta or hasattr(p, "quant_state"))
         and not any(_same(p.detach(), tensor) for tensor in stored)
     }
-
-
-def _mapped(file: Path) -> Iterable[Tensor]:
-    """Return a file's tensors, which are not read until they are used."""
-    try:
-        return load_file(file).values()
-    except (OSError, SafetensorError) as error:
-        raise InputError(f"{file} is cut short or damaged ({error}). Copy it again.") from None
 
 
 def _checkpoint(model: Any) -> Path | None:
@@ -191,11 +245,8 @@ def _same(one: Tensor, two: Tensor) -> bool:
 def _naming_the_file(read: Callable[..., Any]) -> Any:
     @wraps(read)
     def from_json_file(cls: type, path_json_file: str, **options: Any) -> Any:
-        try:
+        with _reading(path_json_file):
             return read(cls, path_json_file, **options)
-        except (json.JSONDecodeError, UnicodeDecodeError) as error:
-            damaged = f"{path_json_file} is cut short or damaged ({error}). Copy it again."
-            raise InputError(damaged) from error
 
     return classmethod(from_json_file)
 

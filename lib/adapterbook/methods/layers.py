@@ -155,10 +155,8 @@ class SavedModule(ModulesToSaveWrapper):
         if adapter_name not in self.modules_to_save:
             return {}
         # PEFT has dropped each key that ends in another adapter's name.
-        own, place = (
-            self.modules_to_save[adapter_name].state_dict(),
-            f"modules_to_save.{adapter_name}",
-        )
+        own = self.modules_to_save[adapter_name].state_dict()
+        place = f"modules_to_save.{adapter_name}"
         return {key: state_dict.get(f"{place}.{key}", tensor) for key, tensor in own.items()}
 
     def adapter_state_dict_load_map(self, adapter_name: str) -> dict[str, str]:

@@ -19,9 +19,10 @@ from torch import Tensor, nn
 from adapterbook.errors import InputError
 from adapterbook.methods.base import evaluating, of_first_rank
 from adapterbook.methods.class_means import Moments, Sample
+from adapterbook.methods.files import is_loaded
 from adapterbook.methods.heads import FAR, GrowingHead, GrowingLinear
 from adapterbook.methods.layers import SavedModule
-from adapterbook.methods.targets import find_heads, is_loaded
+from adapterbook.methods.targets import find_heads
 
 #: Training starts with an example's own logit about this far above the other classes' mean.
 _MARGIN = 8.0
@@ -312,7 +313,7 @@ class MeansHead(GrowingHead):
         if not (self.active and self.by_means) or self.output.transparent:
             return super()._with_loss(forward, inputs)
         if not (self.model.training and torch.is_grad_enabled()):
-            if self.output.fitted.numel() and not getattr(self.method, "collecting", False):
+            if self.output.fitted.numel() and not self.method.collecting:
                 if self.model.training:  # or else going into eval mode has done it
                     self.refresh()
                 self._check_fitted()

@@ -9,6 +9,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -39,6 +40,7 @@ _TABLES, _SCALES = {"state1": "qmap1", "state2": "qmap2"}, ("absmax1", "absmax2"
 
 #: The live updates of each layer, oldest first.
 _LIVE: defaultdict[str, WeakKeyDictionary[Any, None]] = defaultdict(WeakKeyDictionary)
+_SERIALS = count(1)
 
 
 def overwrite(weight: Tensor, entries: Entries, dtype: torch.dtype) -> Tensor:
@@ -231,10 +233,15 @@ class Copyable(Update):
     trains = False
     #: If not, its tensors as last seen, from the time that it has a twin.
     seen: dict[str, Tensor] | None = None
-    #: The ``id`` of the twin that was last copied into it, and of the one that it keeps following.
+    #: The ``serial`` of the twin last copied into it, and of the one that it keeps following.
     copied = follows = 0
     #: The last twin to be deleted since this update was used, which may have been copied into it.
     departed: tuple[Self, ...] = ()
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        #: Unlike an ``id``, this never passes to another update once this one is deleted.
+        self.serial = next(_SERIALS)
 
     def mix(self, source: Self, share: float) -> None:
         """Move the adapted weight by ``share`` of the way to that of ``source``."""
@@ -276,7 +283,7 @@ class Copyable(Update):
         An average over ``state_dict()`` needs their tensors to have the sizes of this one's.
         """
         for twin in self._twins():
-            if twin.follows == id(self) and not twin.trains:
+            if twin.follows == self.serial and not twin.trains:
                 twin.mix(self, 0.0)
                 twin.watch()
 
@@ -307,11 +314,12 @@ class Copyable(Update):
             if source is not self:
                 self.values.copy_(before)
                 self.mix(source, share)
-                once = abs(share - 1) < 1e-3 and self.copied != id(source)
-                self.copied, self.follows = id(source), 0 if once else id(source)
+                once = abs(share - 1) < 1e-3 and self.copied != source.serial
+                self.copied, self.follows = source.serial, 0 if once else source.serial
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state | {"trains": False, "copied": 0, "follows": 0})
+        anew = {"serial": next(_SERIALS), "trains": False, "copied": 0, "follows": 0}
+        super().__setstate__(state | anew)
         _LIVE[self.name][self] = None
         if self.seen is None:  # or else it is a copy of a copy, with the same still to complete
             self.watch()

@@ -38,39 +38,9 @@ def find_heads(model: nn.Module) -> list[str]:
     ]
 
 
-def is_loaded(module: nn.Module) -> bool:
-    """Whether a checkpoint brought any of a module's weights, which Transformers then marks."""
-    return any(hasattr(weight, "_is_hf_initialized") for weight in module.parameters())
-
-
-def find_unloaded(model: nn.Module, outside: Iterable[str] = ()) -> list[str]:
-    """Name the layers around the blocks that each load draws at random, such as a new pooler."""
-    output = getattr(model, "get_output_embeddings", lambda: None)()
-    # A copy of a model has lost the marks, so its pooler is saved in any case.
-    marked, from_disk = is_loaded(model), bool(getattr(model, "name_or_path", None))
-    found = []
-    for path, module in model.named_modules():
-        name = path.removesuffix(".original_module")
-        if not isinstance(module, nn.Linear | nn.LayerNorm) or module is output or block_of(name):
-            continue
-        named = any(f".{part}." in f".{name}." for part in (*outside, "modules_to_save"))
-        drawn = not is_loaded(module) if marked else from_disk and "pooler" in name
-        if drawn and not named and "base_layer" not in name and list(module.parameters()):
-            found.append(name)
-    return found
-
-
-def find_drawn(model: nn.Module, saved: Iterable[str]) -> dict[str, nn.Parameter]:
-    """Return the other weights around the blocks that the checkpoint lacks, such as positions."""
-    if not is_loaded(model):
-        return {}
-    return {
-        name: weight
-        for name, weight in model.named_parameters()
-        if not (hasattr(weight, "_is_hf_initialized") or weight.is_meta or block_of(name))
-        and not any(f".{part}." in f".{name}" for part in (*saved, "ab_update", "base_layer"))
-        and not any(part in name for part in ("modules_to_save", "original_module"))
-    }
+def output_layer(model: nn.Module) -> nn.Module | None:
+    """Return a model's language-model head, if it has one."""
+    return getattr(model, "get_output_embeddings", lambda: None)()
 
 
 def check_experts(
@@ -112,7 +82,7 @@ def find_targets(
     if names is None:
         found = {name for role in default for name in layers if _has_role(name, role, fused=True)}
     elif names == "all-linear":
-        output = getattr(model, "get_output_embeddings", lambda: None)()
+        output = output_layer(model)
         found = {name for name, layer in layers.items() if layer is not output}
     else:
         pattern = isinstance(names, str)

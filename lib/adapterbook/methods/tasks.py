@@ -1,17 +1,17 @@
 """Move a continual learner from one task to the next."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial, singledispatch
 from typing import Any
 
 from torch import nn
 
 from adapterbook.errors import InputError
+from adapterbook.methods.base import Method
 from adapterbook.methods.bridge import adapted_modules, method_of, saved_modules
-from adapterbook.methods.class_means import Sample
 from adapterbook.methods.options import Count, Index, check
-from adapterbook.methods.pfd import PFD
-from adapterbook.methods.pfd.tasks import add_means, fit_routes, without_means
+
+Batches = Iterable[Mapping[str, Any]]
 
 
 def next_task(
@@ -37,9 +37,7 @@ def next_task(
     """
     check("new_classes", new_classes, Index)
     check("r", r, Count | None)
-    method = method_of(model)
-    if method is None or not method.continual:
-        raise InputError("next_task needs a model made with SDLoraConfig or PFDConfig.")
+    method = _continual(model, "next_task")
     if any(layer.merged for layer in adapted_modules(model).values()):
         raise InputError("The adapter is merged. Call unmerge_adapter() before next_task.")
     head = method.head
@@ -64,32 +62,26 @@ def fit_means(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int 
         batches: The model's inputs, as for training. With several ranks, each gives its share.
         task: A PFD task's place in the sequence; by default the last.
     """
+    refit(_continual(model, "fit_means"), model, batches, task)
+
+
+@singledispatch
+def refit(method: Method, model: nn.Module, batches: Batches, task: int) -> None:
+    """Set the head from the open task's data. A method with means of its own registers its way."""
+    if task != -1:
+        raise InputError(f"{method.title} takes means for its open task alone. Leave task out.")
+    sample = method.head.new_sample()
+    sample.fill(batches)
+    if not sample.batches:
+        raise InputError("fit_means found no labels of the open task's classes to take means of.")
+    method.head.take(sample)
+
+
+def _continual(model: nn.Module, caller: str) -> Method:
     method = method_of(model)
-    if method is None or not (isinstance(method, PFD) or (method.continual and task == -1)):
-        raise InputError("fit_means needs a PFD model, or the open task of an SD-LoRA model.")
-    head, last = method.head, len(method.first.ranks) - 1
-    appended = without_means(head, task + (last + 1) * (task < 0))
-    appended = appended if isinstance(method, PFD) else []
-    sample = Sample(range(len(head.names))) if appended else head.new_sample()
-
-    def sampled() -> Iterator[Mapping[str, Any]]:
-        for batch in batches:
-            if appended or task in (-1, last):
-                sample.offer(batch)
-            yield batch
-
-    if isinstance(method, PFD):
-        fit_routes(model, sampled(), task)
-    else:
-        sample.fill(batches)
-        if not sample.batches:
-            raise InputError(
-                "fit_means found no labels of the open task's classes to take means of."
-            )
-    if appended:
-        add_means(head, appended, sample)
-    else:
-        head.take(sample)
+    if method is None or not method.continual:
+        raise InputError(f"{caller} needs a model made with SDLoraConfig or PFDConfig.")
+    return method
 
 
 def _checked(labels: Any, new_classes: int, head: Any) -> list[str]:

@@ -323,13 +323,15 @@ class PFD(Method):
         self.routers = [update for update in self.updates.values() if update.source == update.name]
         #: The weight that the open block got in the last training batch, by layer.
         self.shares: dict[str, Tensor] = {}
-        #: Set by ``tasks``: weights to impose, a list of calls, and whether means are refitted.
+        #: Set by ``tasks``: weights to impose, and a list of calls.
         self.force: Callable[[Tensor], Tensor] | None = None
         self.log: list[dict[str, Tensor]] | None = None
-        self.collecting = self.closed_only = False
+        self.closed_only = False
         #: Marks of the pending prompts, and what :mod:`~.noise` keeps out of the file.
         self.marks: list[int] = []
         self.secret: dict[str, Any] = {}
+        has_tokens = any(isinstance(module, nn.Embedding) for module in model.modules())
+        self.reads_text = has_tokens or getattr(model, "main_input_name", "") != "pixel_values"
 
     @classmethod
     def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
@@ -352,10 +354,8 @@ class PFD(Method):
         counts = self.routers[0].counts.tolist()
         if len(counts) == 1 or self.force is not None or self.collecting:
             return
-        for task in (
-            task for task, count in enumerate(counts[: -1 if learning else None]) if not count
-        ):
-            if any(update.blocks()[task].B.any() for update in self.updates.values()):
+        for task, count in enumerate(counts[:-1] if learning else counts):
+            if not count and any(update.blocks()[task].B.any() for update in self.updates.values()):
                 raise InputError(
                     f"Task {task} has no means, so no input would reach it. Call "
                     f"adapterbook.fit_means(model, batches, task={task}) with some of its prompts."
@@ -363,7 +363,8 @@ class PFD(Method):
 
     def absorb(self, task: int) -> None:
         """Add the pending features of all ranks to a task's means, in one reduction."""
-        if self.config.noise:
+        noisy = self.config.noise and self.reads_text  # an image has no tokens to hide
+        if noisy:
             uncover(self.secret, self.routers, task)
         sums = [router.take_pending(task) for router in self.routers]
         if distributed():
@@ -371,7 +372,7 @@ class PFD(Method):
             sums = list(flat.split([len(part) for part in sums]))
         for router, part in zip(self.routers, sums, strict=True):
             router.absorb(part, task)
-        if self.config.noise:
+        if noisy:
             cover(self.secret, self.routers, task, self.marks, self.config.noise)
         self.drop_pending()
 

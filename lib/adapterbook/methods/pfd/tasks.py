@@ -1,7 +1,7 @@
 """Work on the tasks of a trained PFD model: join others to them, drop one, or watch the routes."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError
 from adapterbook.methods.base import evaluating
-from adapterbook.methods.bridge import method_of, read_adapter, saved_modules, sketch_of
+from adapterbook.methods.bridge import method_of, read_adapter, saved_modules
 from adapterbook.methods.class_means import Moments, Sample
 from adapterbook.methods.coto import KEEP_BASE
 from adapterbook.methods.files import PREFIX, SKETCH, UPDATE, check_base, within
@@ -24,6 +24,7 @@ from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
 from adapterbook.methods.pfd.calls import prompt_reader
 from adapterbook.methods.targets import find_heads
+from adapterbook.methods.tasks import Batches, refit
 
 _PROMPT = ("input_ids", "inputs_embeds", "input_features", "attention_mask", "prompt_mask")
 #: The options with which a LoRA's layers still add just ``scale * B A x``.
@@ -80,14 +81,14 @@ def combine(
         first = len(blocks[pfd.first.name])
         for name, theirs in _blocks_of(pfd, config, tensors).items():
             blocks[name] += theirs
-        _check_parts(pfd, held, _parts(tensors), heads + drawn * (head == "keep"))
+        _check_parts(pfd, held, _parts(tensors), heads + drawn if head == "keep" else heads)
         if heads and head == "append":
             appended.append((_head(pfd, heads, tensors), range(first, len(blocks[name]))))
     pfd.head.refresh()
     if heads and loaded and pfd.head.output is not None:
         owners, output = pfd.head.owners(), pfd.head.output
         output.notes["owners"] = owners.where((owners < tasks) & (head == "append"), SHARED)
-        settle(pfd.head, output.moments(), predicted=bool(output.fitted.numel()))
+        _settle(pfd.head, output.moments(), predicted=bool(output.fitted.numel()))
     for key, tensor in _held(pfd).items():
         if tensor.data_ptr() != held[key].data_ptr() and within(key, drawn):
             tensor.copy_(held[key])
@@ -135,7 +136,7 @@ def _blocks_of(pfd: PFD, config: Any, tensors: dict[str, Tensor]) -> dict[str, l
                 "the Gaussian similarity in all or none."
             )
     if SKETCH in tensors:
-        check_base(tensors[SKETCH], sketch_of(pfd), pfd.title)
+        check_base(tensors[SKETCH], pfd)
     return blocks
 
 
@@ -228,11 +229,29 @@ def remove_task(model: nn.Module, task: int) -> None:
         update.set_blocks([block for k, block in enumerate(update.blocks()) if k != task])
 
 
+@refit.register
+def _refit(pfd: PFD, model: nn.Module, batches: Batches, task: int) -> None:
+    """Take a task's routing means, and from the same pass the means of its classes."""
+    head, task = pfd.head, _index(pfd, task)
+    appended = _without_means(head, task)
+    sample = Sample(range(len(head.names))) if appended else head.new_sample()
+
+    def sampled() -> Iterator[Mapping[str, Any]]:
+        for batch in batches:
+            if appended or task == len(pfd.first.ranks) - 1:
+                sample.offer(batch)
+            yield batch
+
+    _fit_routes(pfd, model, sampled(), task)
+    if appended:
+        _add_means(head, appended, sample)
+    else:
+        head.take(sample)
+
+
 @torch.no_grad()
-def fit_routes(model: nn.Module, batches: Iterable[Mapping[str, Any]], task: int) -> None:
+def _fit_routes(pfd: PFD, model: nn.Module, batches: Batches, task: int) -> None:
     """Replace the means by which a task is routed, by those of one pass in eval mode."""
-    pfd = pfd_of(model)
-    task = _index(pfd, task)
     pfd.drop_pending()
     device = pfd.first.A.device
     reads_all = not getattr(getattr(pfd.model, "config", None), "is_encoder_decoder", False)
@@ -305,7 +324,7 @@ def _index(pfd: PFD, task: int) -> int:
     return task % count
 
 
-def settle(head: MeansHead, moments: Moments | None, predicted: bool = False) -> None:
+def _settle(head: MeansHead, moments: Moments | None, predicted: bool = False) -> None:
     """Keep these statistics, and predict by them if it did before or every task now has some."""
     head.restart(moments)
     owners = head.owners()
@@ -327,13 +346,13 @@ def _append_classes(head: MeansHead, state: dict[str, Tensor], tasks: range, rep
         moments = moments.joined(added) if moments else added
     head.output.append(state["weight"], state.get("bias"), replace=replace)
     head.output.notes["owners"] = torch.cat([owners, theirs.where(theirs < 0, theirs + tasks[0])])
-    settle(head, moments)
+    _settle(head, moments)
     taken = {head.names.get(label) for label in range(start)}
     names = {start + i: name for i, name in read_names(state.get("names", torch.empty(0))).items()}
     head.name_classes({i: f"{name}_{i}" if name in taken else name for i, name in names.items()})
 
 
-def without_means(head: MeansHead, task: int) -> list[int]:
+def _without_means(head: MeansHead, task: int) -> list[int]:
     """Return a task's classes, if it was appended with no means for them."""
     if not head.wants_means or head.by_means:
         return []
@@ -342,7 +361,7 @@ def without_means(head: MeansHead, task: int) -> list[int]:
 
 
 @torch.no_grad()
-def add_means(head: MeansHead, classes: list[int], sample: Sample) -> None:
+def _add_means(head: MeansHead, classes: list[int], sample: Sample) -> None:
     """Give such classes their means. The labels may be numbered as in their own adapter."""
     if not sample.batches:
         return
@@ -350,7 +369,7 @@ def add_means(head: MeansHead, classes: list[int], sample: Sample) -> None:
     labels = labels + classes[0] if labels.min() < classes[0] else labels
     kept = torch.isin(labels, torch.tensor(classes)) & features.isfinite().all(1)
     added, own = Moments.of(features[kept], labels[kept], len(head.names)), head.output.moments()
-    settle(head, own.joined(added) if own else added)
+    _settle(head, own.joined(added) if own else added)
 
 
 def _remove_classes(head: MeansHead, task: int) -> None:
@@ -372,4 +391,4 @@ def _remove_classes(head: MeansHead, task: int) -> None:
         head.name_classes({i: f"LABEL_{i}" for i in gone.nonzero().flatten().tolist()})
         moments = moments and moments.only(~gone[:end])
     output.notes["owners"] = owners
-    settle(head, moments, predicted)
+    _settle(head, moments, predicted)
