@@ -308,7 +308,8 @@ class Tuner(BaseTuner):
         method = method_of(model, adapter_name)
         saved = method.config.modules_to_save or ()
         for name, tensor in drawn_weights(method.model, saved).items():
-            state[PREFIX + name] = tensor.detach()
+            if not tensor.is_meta:
+                state[PREFIX + name] = tensor.detach()
         return state | ({SKETCH: sketch(method)} if method.needs_its_base else {})
 
     @classmethod

@@ -39,9 +39,10 @@ TENSOR_NAMES = ("weight", "bias")
 @contextmanager
 def _reading(file: Path | str, *others: type[Exception]) -> Iterator[None]:
     """Name a file that turns out to be damaged."""
+    damage = (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, *others)
     try:
         yield
-    except (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, *others) as error:
+    except damage as error:
         raise InputError(f"{file} is cut short or damaged ({error}). Copy it again.") from None
 
 
@@ -157,7 +158,7 @@ def drawn_weights(model: nn.Module, saved: Iterable[str]) -> dict[str, nn.Parame
         name = path.replace(".original_module.", ".")
         drawn = not hasattr(weight, _LOADED) if marked else from_disk and "pooler" in name
         is_elsewhere = any(f".{part}." in f".{name}" for part in elsewhere)
-        if drawn and not (is_elsewhere or weight.is_meta or block_of(name)):
+        if drawn and not (is_elsewhere or block_of(name)):
             found[name] = weight
     return found
 
