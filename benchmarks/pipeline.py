@@ -15,8 +15,7 @@ from transformers import DataCollatorForSeq2Seq, PrinterCallback, Trainer, Train
 
 from adapterbook.data import user
 from adapterbook.report.costs import Measurement
-from adapterbook.runs.outcome import Outcome
-from adapterbook.runs.record import Record
+from adapterbook.runs.record import Outcome, Record
 from adapterbook.runs.spec import Data, Method, Spec, Training
 from adapterbook.runs.store import Store
 from adapterbook.runs.training.batches import plan

@@ -34,7 +34,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def book(tmp_path, monkeypatch):
     """A book with one chapter, ``toy``, as the working directory."""
-    from adapterbook.runs.executors import stop_workers
+    from adapterbook.runs.workers import stop_workers
     from toy_book import make_book
 
     root = make_book(tmp_path / "my book")

@@ -11,10 +11,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from adapterbook.runs.executors import stop_workers
-from adapterbook.runs.session import VARIABLE, Session
 from adapterbook.runs.settings import load_settings
 from adapterbook.runs.training.models import load_base
+from adapterbook.runs.workers import stop_workers
 from toy_book import CHECKOUT
 
 STAND_INS = {
@@ -37,7 +36,8 @@ def blocks(page, language="python"):
 
 
 def at_smoke_scale(code):
-    return code.replace('Lab("tour",', 'Lab("tour", scale="smoke", steps=3, results_dir="runs",')
+    smoke = 'scale="smoke", steps=3, results_dir="runs", workers=0'
+    return code.replace('Lab("tour",', f'Lab("tour", {smoke},')
 
 
 def test_no_page_has_examples_that_are_not_run():
@@ -102,7 +102,7 @@ def test_a_sixth_method_takes_one_file_and_one_line(tmp_path):
     (package / "methods/lora_xs.py").write_text(method)
     registry = package / "runs/registry.py"
     registry.write_text(registry.read_text().replace("METHODS = {\n", f"METHODS = {{\n{line}"))
-    variables = {"ADAPTERBOOK_ROOT": str(CHECKOUT), VARIABLE: Session(workers=0).model_dump_json()}
+    variables = {"ADAPTERBOOK_ROOT": str(CHECKOUT)}
     done = subprocess.run(
         [sys.executable, "-c", at_smoke_scale(notebook) + RELOAD],
         cwd=tmp_path,

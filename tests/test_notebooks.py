@@ -9,14 +9,15 @@ import nbformat
 import papermill
 import pytest
 
-from adapterbook.runs import Record, stored
-from adapterbook.runs.session import VARIABLE, Session
+from adapterbook.book import stored
+from adapterbook.runs import Record
+from adapterbook.runs.parameters import SESSION
 from toy_book import CHECKOUT
 
 NOTEBOOKS = stored.find(CHECKOUT)
-NO_WORKERS = Session(workers=0).model_dump_json()  # each would import torch once more
+NO_WORKERS = {SESSION: {"workers": 0}}  # each would import torch once more
 # Start as a worker does, or the Trainer's collection before each task walks every imported object.
-START = "from adapterbook.runs.__main__ import _load_libraries; _load_libraries()"
+START = "from adapterbook.runs.workers import _load_libraries; _load_libraries()"
 
 
 def nbval(root, path, folder, runs):
@@ -25,7 +26,7 @@ def nbval(root, path, folder, runs):
     assert "scale" in names, f"{path} needs a cell tagged 'parameters' that sets scale"
     wanted = {"scale": "smoke", "results_dir": str(runs)}
     parameters = {name: value for name, value in wanted.items() if name in names}
-    copy = papermill.execute_notebook(root / path, None, parameters, prepare_only=True)
+    copy = papermill.execute_notebook(root / path, None, parameters | NO_WORKERS, prepare_only=True)
     if "results_dir" in names:
         copy.cells.insert(0, nbformat.v4.new_code_cell(START))
     nbformat.write(copy, folder / path.name)
@@ -33,7 +34,7 @@ def nbval(root, path, folder, runs):
     return subprocess.run(
         [sys.executable, "-m", "pytest", *flags, path.name],
         cwd=folder,
-        env={**os.environ, "ADAPTERBOOK_ROOT": str(root), VARIABLE: NO_WORKERS},
+        env={**os.environ, "ADAPTERBOOK_ROOT": str(root)},
         capture_output=True,
         text=True,
     )

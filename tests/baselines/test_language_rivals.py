@@ -14,8 +14,8 @@ from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of
 from adapterbook.runs import Data, Study
+from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
-from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
 from adapterbook.runs.training import train
 from adapterbook.runs.training.encoding import Prompts

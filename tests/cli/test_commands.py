@@ -12,8 +12,9 @@ import pytest
 
 import adapterbook.__main__ as entry
 from adapterbook import cli
-from adapterbook.runs import places, stored
-from adapterbook.runs.progress import total_steps
+from adapterbook.book import stored
+from adapterbook.runs import places
+from adapterbook.runs.estimate import total_steps
 from adapterbook.runs.store import Store
 from toy_book import CELLS, CHECKOUT, gone, record, snapshot, wait_until, write_notebook
 
@@ -44,7 +45,7 @@ def test_run_claims_and_build_use_the_users_results_and_leave_the_book_alone(boo
     assert untested["verdict"] == "untested"
     assert {untested[key] for key in ("effect", "interval", "seeds", "notebook")} == {None}
 
-    assert "toy, tuning: 6/6 runs trained" in command("run toy -p seeds 4 -p fresh false")
+    assert "toy, tuning: 6/6 runs 100%" in command("run toy -p seeds 4 -p fresh false")
     command("run --scale smoke")
     found = merging(command)
     assert (found["verdict"], found["seeds"], found["notebook"]) == ("supported", 4, TOY)

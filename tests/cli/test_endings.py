@@ -9,8 +9,8 @@ import pytest
 
 from adapterbook import cli
 from adapterbook.errors import InputError
+from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
-from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
 from toy_book import spec
 

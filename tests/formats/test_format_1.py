@@ -16,8 +16,8 @@ from torch.testing import assert_close
 import adapterbook as ab
 from adapterbook.compare import compare
 from adapterbook.runs import Record, training
+from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
-from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
 from adapterbook.runs.training import predict, saved, score
 from stored_samples import (

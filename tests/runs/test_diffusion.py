@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
+from adapterbook.notebooks.coto.study_generation import generation
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.linalg import sqrtm
@@ -21,9 +22,8 @@ from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.coto import Gates
-from adapterbook.runs.studies.bench import Trained
-from adapterbook.runs.studies.generation import generation
 from adapterbook.runs.training import checkpoints, predict, saved, score, step_seconds, train
+from adapterbook.runs.training.bench import Trained
 from adapterbook.runs.training.diffusion import tiny
 from adapterbook.runs.training.diffusion.loading import load_pipeline
 from adapterbook.runs.training.evaluation import Exam, evaluate
@@ -137,7 +137,7 @@ def test_the_study_samples_the_sum_of_the_updates(model, method, tmp_path):
         trained(spec_of(model, method, concept=concept, lr=0.2, steps=2), tmp_path / concept)
         for concept in ("object", "style")
     ]
-    found = generation(runs, **STUDY)
+    found = generation(*runs, **STUDY)
     assert found["prompt"] == "a photo of sks disc in szn style"
     assert found["real"] == [4, 4]  # a tuning run has no test picture
 
@@ -149,7 +149,7 @@ def test_the_study_samples_the_sum_of_the_updates(model, method, tmp_path):
             by_hand.core.get_submodule(name).weight.data += update
     wanted = (by_hand.paint(found["prompt"], 3, 2, seed=0).permute(0, 2, 3, 1) + 1) * 127.5
     assert np.abs(pixels(found) - wanted.numpy()).max() < 0.6
-    assert np.abs(pixels(found) - pixels(generation(runs[:1], **STUDY))).max() > 2
+    assert np.abs(pixels(found) - pixels(generation(runs[0], **STUDY))).max() > 2
 
 
 def test_noise_depends_on_the_seed_and_not_on_the_method_or_the_count():
@@ -163,7 +163,7 @@ def test_noise_depends_on_the_seed_and_not_on_the_method_or_the_count():
 def test_bf16_trains_and_samples(model, tmp_path):
     run = trained(spec_of(model, "hira", precision="bf16", steps=2), tmp_path)
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
-    assert min(generation([run, run], **{**STUDY, "samples": 2})["frechet"]) > 0
+    assert min(generation(run, run, **{**STUDY, "samples": 2})["frechet"]) > 0
 
 
 def test_a_step_can_be_timed():
@@ -241,9 +241,9 @@ def test_a_bad_spec_is_refused(spec, message, tmp_path):
 
 def test_the_study_refuses_bad_input(tmp_path):
     with pytest.raises(InputError, match="at least 2"):
-        generation([Trained(spec_of(), tmp_path)], samples=1)
+        generation(Trained(spec_of(), tmp_path), samples=1)
     with pytest.raises(InputError, match="runs of a diffusion model"):
-        generation([Trained(make(), tmp_path)])
+        generation(Trained(make(), tmp_path))
 
 
 def test_a_folder_of_pictures_is_a_concept(tmp_path, monkeypatch):

@@ -7,10 +7,9 @@ from pathlib import Path
 import pytest
 
 from adapterbook.errors import InputError
-from adapterbook.runs import RunsFailed, machine, progress
-from adapterbook.runs.job import Job
+from adapterbook.runs import RunsFailed, machine
+from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
-from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
 from toy_book import gone, spec, wait_until
 
@@ -131,14 +130,3 @@ def test_gpus_are_shared_out(monkeypatch):
     assert visible(3, 2) == ["4,5", "6,7", "4,5"]
     with pytest.raises(InputError, match=r"needs 8 CUDA.*finds 4"):
         visible(None, 8)
-
-
-def test_time_left_leaves_out_start_up(monkeypatch, capsys):
-    jobs = [Job(spec=spec(seed), store=Store.open()) for seed in range(4)]
-    clock = iter([0, 100, 120])
-    with monkeypatch.context() as patch:
-        patch.setattr(progress, "time", type("Clock", (), {"monotonic": lambda: next(clock)}))
-        shown = progress.Progress("toy", jobs, terminal=True)
-        shown.tick(jobs[:1])
-        shown.tick(jobs[:2])
-    assert capsys.readouterr().err.endswith("toy: 2/4 runs, 50%, about 40 s left\n")

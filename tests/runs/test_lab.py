@@ -3,8 +3,7 @@ import pytest
 from adapterbook.errors import InputError
 from adapterbook.runs import Lab, Record
 from adapterbook.runs import lab as lab_module
-from adapterbook.runs.parameters import check_injected, interpret
-from adapterbook.runs.session import VARIABLE
+from adapterbook.runs.parameters import Session, check_injected, interpret
 from adapterbook.runs.tuning import tune
 from fake_training.fake_train import outcome_of
 from toy_book import SETTINGS, spec
@@ -18,7 +17,7 @@ GRID = [1e-3, 1e-2, 1e-1]
 
 @pytest.fixture(autouse=True)
 def in_process(monkeypatch):
-    monkeypatch.setenv(VARIABLE, '{"workers": 0}')
+    monkeypatch.setattr(Session, "current", lambda: Session(workers=0))
 
 
 def test_scales_are_laid_over_the_common_section():
@@ -61,7 +60,7 @@ def test_papermills_strings_are_read_as_meant(trained):
         ({"seed": 1}, "Did you mean 'seeds'"),
         ({"scale": "smok"}, "Did you mean 'smoke'"),
         ({"seeds": 0}, "seeds.*greater than 0"),
-        ({"seeds": True}, "seeds.*whole number"),
+        ({"seeds": True}, "seeds.*a number"),
         ({"steps": "many"}, "steps.*'many'"),
         ({"fresh": "flase"}, "fresh"),
         ({"device": "gpu"}, "'cuda'"),

@@ -4,14 +4,14 @@ import math
 
 import pytest
 import torch
+from adapterbook.notebooks.sd_lora.study_path import path
+from adapterbook.notebooks.sd_lora.study_reuse import reuse
+from adapterbook.notebooks.together.study_heads import heads, regress
 
 from adapterbook.errors import InputError
 from adapterbook.runs import Lab
-from adapterbook.runs.studies.bench import Trained
-from adapterbook.runs.studies.heads import heads, regress
-from adapterbook.runs.studies.path import path
-from adapterbook.runs.studies.reuse import reuse
 from adapterbook.runs.training import adapting, checkpoints, saved, score, train
+from adapterbook.runs.training.bench import Trained
 from incremental import OPTIONS
 from toy_book import CHECKOUT
 from training_specs import make, result, weights

@@ -13,8 +13,8 @@ from PIL import Image
 
 from adapterbook.errors import InputError
 from adapterbook.runs import Record, Study, training
+from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
-from adapterbook.runs.session import Session
 from adapterbook.runs.staleness import Checker
 from adapterbook.runs.store import Store
 from adapterbook.runs.training import models, tiny

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from adapterbook.runs.outcome import Outcome
+from adapterbook.runs.record import Outcome
 from adapterbook.runs.training import checkpoints, train
 from training_specs import make, weights
 

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from adapterbook.notebooks.adamss.study_structure import _describe
 from transformers import LlamaConfig
 
 import adapterbook as ab
@@ -12,10 +13,9 @@ from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of
 from adapterbook.runs import Study
+from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
-from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
-from adapterbook.runs.studies.structure import _describe
 from adapterbook.runs.training import saved, tiny
 from adapterbook.runs.training.models import load_base
 from adapterbook.runs.tuning import tune

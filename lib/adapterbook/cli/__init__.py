@@ -72,10 +72,9 @@ def run(
     ] = False,
 ) -> None:
     """Execute chapters, training the runs that are not on record."""
-    from adapterbook.runs.chapters import run_chapters
-    from adapterbook.runs.launchers import refuse_launcher
-    from adapterbook.runs.parameters import interpret
-    from adapterbook.runs.session import Session
+    from adapterbook.book.chapters import run_chapters
+    from adapterbook.runs.machine import refuse_launcher
+    from adapterbook.runs.parameters import Session, interpret
 
     refuse_launcher()
     if publish and dry_run:
@@ -121,11 +120,11 @@ def verify(
     results_dir: ResultsDir = None,
 ) -> None:
     """Retrain stored runs, picked at random, and compare. Exits with 1 if any differs."""
-    from adapterbook.runs.launchers import refuse_launcher
+    from adapterbook.book.verify import verify
+    from adapterbook.runs.machine import refuse_launcher
+    from adapterbook.runs.parameters import Session
     from adapterbook.runs.runner import describe
-    from adapterbook.runs.session import Session
     from adapterbook.runs.store import Store
-    from adapterbook.runs.verify import verify
 
     refuse_launcher()
     checks = verify(Store.open(results_dir), sample, tolerance, Session(workers=workers))

@@ -17,14 +17,12 @@ from adapterbook.data import user
 from adapterbook.data.hashing import describe, short_hash
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError, unknown
+from adapterbook.runs.estimate import duration
 from adapterbook.runs.files import damaged, file_hash, validated
-from adapterbook.runs.launchers import refuse_launcher
-from adapterbook.runs.machine import gpus, slots
-from adapterbook.runs.parameters import check_injected, interpret
+from adapterbook.runs.machine import gpus, refuse_launcher, slots
+from adapterbook.runs.parameters import Session, check_injected, in_kernel, interpret
 from adapterbook.runs.places import book_root, own_folder
-from adapterbook.runs.progress import duration, in_kernel
 from adapterbook.runs.runner import Runner
-from adapterbook.runs.session import Session
 from adapterbook.runs.settings import SCALES
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.store import Store

@@ -85,7 +85,7 @@ def claim(
 
 def collect(results_dir: str | Path | None = None) -> list[dict[str, Any]]:
     """List every claim, with what its notebook last computed, or as ``untested``."""
-    from adapterbook.runs import stored
+    from adapterbook.book import stored
 
     root = book_root()
     return verdicts(stored.current(root, own_folder(root, results_dir)))
@@ -93,7 +93,7 @@ def collect(results_dir: str | Path | None = None) -> list[dict[str, Any]]:
 
 def verdicts(notebooks: Mapping[Path, Any]) -> list[dict[str, Any]]:
     """Return what :func:`collect` does, for notebooks that have been read already."""
-    from adapterbook.runs import stored
+    from adapterbook.book import stored
 
     blank = {**dict.fromkeys(_MEASURED), "verdict": "untested", "notebook": None}
     rows: dict[str, dict[str, Any]] = {

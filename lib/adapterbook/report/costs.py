@@ -11,7 +11,7 @@ from adapterbook.errors import InputError, unknown
 from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs.files import layout, validated, write_whole
 from adapterbook.runs.places import book_root, own_folder
-from adapterbook.runs.provenance import provenance
+from adapterbook.runs.record import provenance
 from adapterbook.runs.spec import Frozen
 
 

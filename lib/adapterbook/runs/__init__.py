@@ -4,8 +4,7 @@ Importing this package, and reading records through it, loads no torch.
 """
 
 from adapterbook.runs.lab import Lab
-from adapterbook.runs.outcome import Outcome
-from adapterbook.runs.record import Record
+from adapterbook.runs.record import Outcome, Record
 from adapterbook.runs.runner import RunsFailed
 from adapterbook.runs.spec import Data, Method, Spec, Study, Training
 from adapterbook.runs.tuning import Tuning

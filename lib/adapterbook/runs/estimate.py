@@ -4,11 +4,26 @@ import os
 from collections.abc import Sequence
 from statistics import median
 
+from adapterbook.data.sources import members
 from adapterbook.runs.machine import gpus, thread_limits
-from adapterbook.runs.progress import total_steps
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.store import Store
+
+
+def duration(seconds: float) -> str:
+    """Put a time in the unit that suits it."""
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
+def total_steps(spec: Spec) -> int:
+    """Count a run's optimiser steps, over all the tasks that it learns."""
+    if spec.study:
+        return 0
+    tasks = max(spec.data.tasks, len(members(spec.data.name)))
+    return spec.training.steps * min(spec.data.first_tasks or tasks, tasks)
 
 
 def _alike(spec: Spec) -> str:

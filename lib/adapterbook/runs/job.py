@@ -11,18 +11,19 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from adapterbook.errors import InputError
+from adapterbook.runs import cells, studies
 from adapterbook.runs.files import file_hash, write_whole, writing
-from adapterbook.runs.outcome import Outcome
-from adapterbook.runs.record import Record
+from adapterbook.runs.record import Outcome, Record
+from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
 from adapterbook.runs.staleness import Checker
 from adapterbook.runs.store import Note, Store
 
 #: Starts a worker. ``-P`` keeps a user's files from shadowing libraries.
-WORKER = (sys.executable, "-P", "-m", "adapterbook.runs")
+WORKER = (sys.executable, "-P", "-c", "from adapterbook.runs.workers import main; main()")
 #: Why a run failed: bad input, a disk that takes no more, or anything else.
 Cause = Literal["input", "disk", "other"]
 _UNWRITABLE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.EIO)
@@ -40,6 +41,9 @@ class Job(Frozen):
     weights: bool = False
     #: The hash of a record's file that is out of date, and so does not count.
     stale: str | None = None
+    #: The code of its study, and of the methods that a notebook has registered, by name.
+    study: cells.Code | None = None
+    methods: dict[str, cells.Code] = Field(default_factory=dict)
 
     def done(self) -> bool:
         """Say whether the run is on record."""
@@ -48,7 +52,7 @@ class Job(Frozen):
         if not (path := self.store.locate(self.spec.key)) or self._is_stale():
             return False
         if self.weights and not self.store.has_weights(self.spec):
-            return Record.read(path).outcome.status == "diverged"
+            return not Record.read(path).finished
         return True
 
     def fraction(self) -> float:
@@ -97,13 +101,13 @@ class Job(Frozen):
 
     def train(self, on_step: Callable[[], None] | None = None) -> None:
         """Train in this process, which may be one rank of several. Rank 0 writes the record."""
-        if self.spec.study:
-            from adapterbook.runs.studies import measure
-
-            runs = self.spec.runs
-            records = [record for run in runs if (record := self.store.get(run))]
+        for name, code in self.methods.items():
+            if name not in METHODS or METHODS[name].code != code:
+                code.run()
+        if self.study:
+            cells.known[self.study.hash] = self.study
             inputs = Checker(self.store).study_inputs(self.spec)
-            outcome = measure(self.spec, records, [self.store.workdir(run) for run in runs])
+            outcome = studies.measure(self.spec, self.store)
             self._record(outcome.but(data={**outcome.data, "inputs": inputs}))
             return
         from adapterbook.runs.training import train
@@ -169,7 +173,7 @@ class Job(Frozen):
     def _launch_ranks(self) -> int:
         torchrun = [sys.executable, "-P", "-m", "torch.distributed.run", "--standalone"]
         torchrun += ["--local-addr=127.0.0.1", f"--nproc-per-node={self.processes}", "--no-python"]
-        rank = [*WORKER, "rank", str(os.getpid()), self.model_dump_json()]
+        rank = [*WORKER, str(os.getpid()), self.model_dump_json()]
         with self.store.note(self.spec, "log").open("a") as log:
             return subprocess.call(
                 [*torchrun, *rank], stdin=subprocess.DEVNULL, stdout=log, stderr=log

@@ -1,21 +1,22 @@
 """What a notebook uses to ask for runs."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, Self, overload
 
 from adapterbook.errors import InputError, unknown
+from adapterbook.runs import cells
 from adapterbook.runs.files import validated
 from adapterbook.runs.machine import gpus
-from adapterbook.runs.parameters import Overrides, check_injected, interpret
+from adapterbook.runs.parameters import Overrides, Session, check_injected, interpret, mark
 from adapterbook.runs.places import book_root
-from adapterbook.runs.progress import in_kernel
 from adapterbook.runs.record import Record
+from adapterbook.runs.registry import registration
 from adapterbook.runs.runner import Runner
-from adapterbook.runs.settings import Arm, load_settings, merged, settings_file
-from adapterbook.runs.spec import Spec, Study
+from adapterbook.runs.settings import Arm, Settings, load_settings, merged, settings_file
+from adapterbook.runs.spec import Spec, Study, Training
 from adapterbook.runs.store import Store
 from adapterbook.runs.tuning import Tuning, tune
 
@@ -32,12 +33,18 @@ class Lab:
         model: A model's name on the hub, or its folder.
         dataset: A data set's name.
         steps: Optimiser steps for each task. Methods set to take no steps still take none.
+        lr: One learning rate for every method, in place of the grid that tuning tries.
+        rank: The rank of every method that has one. A rank that :meth:`spec` is given, or that an
+            entry with ``keep_rank`` has, stays as it is. So does LoRA's alpha.
+        batch_size: Examples in one optimiser step.
+        precision: ``fp32`` or ``bf16``.
         device: ``cpu``, ``cuda`` or ``mps``. Left out, it is the CPU while the notebook asks for
             just what the book shows, so that the book rebuilds from its records on any machine.
             With ``fresh``, the ``paper`` scale or any other override, it is a CUDA device if
             there is one. A run's key holds its device, so a GPU run never gets a CPU record.
         fresh: Retrain each run once, even if it is on record.
         results_dir: Where records and weights go, in place of ``_runs``.
+        workers: Runs at a time. With 0, they are trained in this process.
         **extra: Overrides of the settings' ``extra`` values.
 
     Attributes:
@@ -56,36 +63,51 @@ class Lab:
         model: str | None = None,
         dataset: str | None = None,
         steps: int | None = None,
+        lr: float | None = None,
+        rank: int | None = None,
+        batch_size: int | None = None,
+        precision: str | None = None,
         device: str | None = None,
         fresh: bool | None = None,
         results_dir: str | Path | None = None,
+        workers: int | None = None,
         **extra: Any,
     ) -> None:
         check_injected()
-        names = Overrides.model_fields
-        values = (seeds, model, dataset, steps, device, fresh, results_dir)
-        read = {name: interpret(name, value) for name, value in zip(names, values, strict=True)}
-        given = self._given = validated(Overrides, read, "Bad parameter")
         self.chapter, self.scale = chapter, interpret("scale", scale) or "cpu"
         stored = load_settings(settings_file(book_root(), chapter), self.scale)
 
+        values = (seeds, model, dataset, steps, lr, rank, batch_size, precision, device, fresh)
+        common = dict(zip(Overrides.model_fields, (*values, results_dir), strict=True))
+        extra |= {name: common.pop(name) for name in stored.extra if name in common}
+        read = {name: interpret(name, value) for name, value in common.items()}
+        given = self._given = validated(Overrides, read, "Bad parameter")
         self.extra: dict[str, Any] = dict(stored.extra)
         for name, value in extra.items():
             if name not in self.extra:
-                raise unknown("parameter", name, ["scale", *names, *self.extra])
+                raise unknown("parameter", name, ["scale", *common, *self.extra])
             self.extra[name] = _override(name, stored.extra[name], value)
-        training = stored.training
-        self.settings = stored.but(
-            seeds=given.seeds or stored.seeds,
-            model=given.model or stored.model,
-            data=stored.data.but(name=given.dataset or stored.data.name),
-            training=training if given.steps is None else training.but(steps=given.steps),
-            extra=self.extra,
-        )
-        self._runner = Runner(Store.open(given.results_dir), fresh=bool(given.fresh))
+        self.settings = _overridden(stored.but(extra=self.extra), given)
+
+        session = Session.current()
+        if workers is not None:
+            session = validated(Session, {**dict(session), "workers": workers}, "Bad parameter")
+        self._runner = Runner(Store.open(given.results_dir), session, bool(given.fresh))
         as_printed = self.scale == "cpu" and self.settings == stored and not given.fresh
         self.device = self._choose_device(given.device, as_printed)
         self._announce()
+
+    @classmethod
+    def of(cls, chapter: str, variables: Mapping[str, Any], **extra: Any) -> Self:
+        """Open a chapter with a notebook's parameters: ``Lab.of("coto", globals())``.
+
+        Args:
+            chapter: As for :class:`Lab`.
+            variables: Holds ``scale``, ``seeds`` and the other parameters that every chapter has.
+            **extra: The chapter's own parameters.
+        """
+        common = {name: variables.get(name) for name in ("scale", *Overrides.model_fields)}
+        return cls(chapter, **common | extra)
 
     def spec(self, label: str, **changes: Any) -> Spec:
         """Build the spec of an entry in the settings' ``methods``, or of a registered method.
@@ -96,7 +118,7 @@ class Lab:
                 into what the settings give: ``lab.spec("lora", training={"lr": 1e-3})``.
         """
         settings, given = self.settings, self._given
-        arm = settings.methods.get(label, Arm())
+        arm = settings.methods.get(label) or _with_rank(Arm(), label, given.rank)
         fields = {
             "model": settings.model,
             "data": {**dict(settings.data), **arm.data},
@@ -110,9 +132,11 @@ class Lab:
             "probes": arm.probes,
         }
         spec = validated(Spec, merged(fields, changes), f"The spec of {label}")
-        if given.steps is not None and spec.training.steps:
-            spec = spec.but(training=spec.training.but(steps=given.steps))
-        return spec.but(data=spec.data.but(name=given.dataset)) if given.dataset else spec
+        training = _with_batch_size(spec.training, given.batch_size)
+        if given.steps is not None and training.steps:
+            training = training.but(steps=given.steps)
+        data = spec.data.but(name=given.dataset or spec.data.name)
+        return spec.but(data=data, training=training, precision=given.precision or spec.precision)
 
     def specs(self, *labels: str, **changes: Any) -> dict[str, Spec]:
         """Build the specs of several entries, by default all of them, under their labels."""
@@ -161,6 +185,8 @@ class Lab:
             name = specs.method.name
             return self.tune({name: specs}, rates, first_tasks=first_tasks, by=by)[name]
         settings = self.settings
+        if self._given.lr:
+            rates = [self._given.lr]
         grids = {
             label: [float(rate) for rate in rates]
             if rates is not None
@@ -186,7 +212,12 @@ class Lab:
         return {label: [next(records) for _ in range(count)] for label in specs}
 
     def study(
-        self, name: str, runs: Mapping[str, Sequence[Record]], *, together: int = 1, **options: Any
+        self,
+        name: str | Callable[..., Mapping[str, Any]],
+        runs: Mapping[str, Sequence[Record]],
+        *,
+        together: int = 1,
+        **options: Any,
     ) -> dict[str, list[Record]]:
         """Measure trained weights, and return a record of each measurement.
 
@@ -194,12 +225,19 @@ class Lab:
         weights; otherwise, runs whose weights are not on this machine are trained again.
 
         Args:
-            name: The :ref:`study <studies>`.
+            name: One of the book's :ref:`studies <studies>`, or a function of your own. The
+                function is given each group's :class:`~adapterbook.runs.training.bench.Trained`
+                runs and the options, and returns a dict. Editing it gives a new record.
             runs: Records by label, as :meth:`final` returns them.
             together: Cut each label's runs into groups of this many, which share no run, and
                 measure each group. Its record has the seed of its first run.
             **options: The study's own.
         """
+        if isinstance(name, str):
+            code = cells.of_name(name)
+        else:
+            code, name = cells.of_function(name), name.__name__
+        about = {"name": name, "code": cells.in_key(name, code), "options": options}
         specs: dict[str, list[Spec]] = {}
         for label, records in runs.items():
             if not 1 <= together <= len(records):
@@ -210,7 +248,7 @@ class Lab:
             specs[label] = []
             for start in range(0, len(records) - together + 1, together):
                 first, *others = (record.spec for record in records[start : start + together])
-                study = {"name": name, "options": options, "others": others}
+                study = {**about, "others": others}
                 specs[label].append(first.but(study=validated(Study, study, f"The {name} study")))
         found = iter(self._run([spec for each in specs.values() for spec in each], name))
         return {label: [next(found) for _ in each] for label, each in specs.items()}
@@ -240,18 +278,47 @@ class Lab:
 
     def _announce(self) -> None:
         """Tell the reader the set-up, and mark the notebook with its scale."""
-        if in_kernel():
-            from IPython.display import display
+        settings = self.settings
+        model = Path(settings.model).name if os.path.isabs(settings.model) else settings.model
+        data = settings.data.name.replace("+", " + ")  # so that a sequence can wrap
+        line = (
+            f"Scale: {self.scale}. Model: {model}. Data: {data}. "
+            f"Seeds: {settings.seeds}. Device: {self.device}."
+        )
+        mark("scale", self.scale, line)
 
-            settings = self.settings
-            model = Path(settings.model).name if os.path.isabs(settings.model) else settings.model
-            data = settings.data.name.replace("+", " + ")  # so that a sequence can wrap
-            line = (
-                f"Scale: {self.scale}. Model: {model}. Data: {data}. "
-                f"Seeds: {settings.seeds}. Device: {self.device}."
-            )
-            shown = {"text/plain": line, "text/markdown": line}
-            display(shown, raw=True, metadata={"adapterbook": {"scale": self.scale}})
+
+def _overridden(settings: Settings, given: Overrides) -> Settings:
+    """Apply the parameters that every chapter has."""
+    training = _with_batch_size(settings.training, given.batch_size)
+    if given.steps is not None:
+        training = training.but(steps=given.steps)
+    arms = {label: _with_rank(arm, label, given.rank) for label, arm in settings.methods.items()}
+    if given.lr:
+        training = training.but(lr=given.lr)
+        settings = settings.but(rates=[given.lr], widen=0)
+        for label, arm in arms.items():
+            arms[label] = arm.but(rates=None, training={**arm.training, "lr": given.lr})
+    return settings.but(
+        seeds=given.seeds or settings.seeds,
+        model=given.model or settings.model,
+        data=settings.data.but(name=given.dataset or settings.data.name),
+        precision=given.precision or settings.precision,
+        training=training,
+        methods=arms,
+    )
+
+
+def _with_rank(arm: Arm, label: str, rank: int | None) -> Arm:
+    if rank is None or arm.keep_rank:
+        return arm
+    return arm.but(options=arm.options | registration(arm.name or label).at_rank(rank))
+
+
+def _with_batch_size(training: Training, size: int | None) -> Training:
+    if size is None:
+        return training
+    return training.but(batch_size=size, accumulate=min(training.accumulate, size))
 
 
 def _override(name: str, default: Any, value: Any) -> Any:

@@ -4,16 +4,27 @@ import ast
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import NonNegativeInt, PositiveInt, StrictBool, field_validator
+from pydantic import (
+    JsonValue,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    StrictBool,
+    field_validator,
+)
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.runs.files import parse_yaml
 from adapterbook.runs.spec import Frozen
 
 #: Parameters whose values are text, even when they look like numbers.
-TEXT = ("scale", "model", "dataset", "device", "results_dir")
+TEXT = ("scale", "model", "dataset", "precision", "device", "results_dir")
+#: The papermill parameter that holds the :class:`Session`. A notebook need not list it.
+SESSION = "adapterbook_session"
+#: The media type of an output that shows nothing.
+UNSEEN = "application/x-adapterbook"
 
 
 class Overrides(Frozen):
@@ -23,15 +34,19 @@ class Overrides(Frozen):
     model: str | None = None
     dataset: str | None = None
     steps: NonNegativeInt | None = None
+    lr: PositiveFloat | None = None
+    rank: PositiveInt | None = None
+    batch_size: PositiveInt | None = None
+    precision: Literal["fp32", "bf16"] | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] | None = None
     fresh: StrictBool | None = None
     results_dir: str | None = None
 
-    @field_validator("seeds", "steps", mode="before")
+    @field_validator("seeds", "steps", "lr", "rank", "batch_size", mode="before")
     @classmethod
     def _not_a_flag(cls, value: Any) -> Any:
         if isinstance(value, bool):
-            raise ValueError(f"Input should be a whole number, not {value}")
+            raise ValueError(f"Input should be a number, not {value}")
         return value
 
 
@@ -82,14 +97,54 @@ def check_injected(cells: Sequence[str] | None = None) -> None:
     parameters cell, so both can be found among the cells that the kernel has run.
     """
     if cells is None:
-        ipython = sys.modules.get("IPython")
-        shell = ipython.get_ipython() if ipython else None
-        cells = shell.user_ns.get("In", []) if shell else []
+        cells = _namespace().get("In", [])
     for index, cell in enumerate(cells):
         if index and cell.startswith("# Parameters\n"):
             known = assigned(cells[index - 1])
             if "scale" in known:
                 for name in assigned(cell):
-                    if name not in known:
+                    if name not in (*known, SESSION):
                         raise unknown("parameter", name, known)
                 return
+
+
+class Session(Frozen):
+    """How runs are carried out: the flags of ``adapterbook run``. None changes a result."""
+
+    #: Runs at a time. ``None`` suits the machine, and 0 trains in this process.
+    workers: NonNegativeInt | None = None
+    #: Processes that share each run.
+    processes: PositiveInt = 1
+    #: Settings for ``sbatch``. With any, runs go to Slurm.
+    slurm: dict[str, JsonValue] | None = None
+    dry_run: bool = False
+    #: Names one ``adapterbook run``, so that ``fresh`` retrains a shared run only once.
+    token: str | None = None
+
+    @classmethod
+    def current(cls) -> Self:
+        """Return the session that papermill has given this notebook, or else the default one."""
+        return cls.model_validate(_namespace().get(SESSION, {}))
+
+
+def _shell() -> Any:
+    ipython = sys.modules.get("IPython")
+    return ipython.get_ipython() if ipython else None
+
+
+def _namespace() -> dict[str, Any]:
+    return _shell().user_ns if _shell() else {}
+
+
+def in_kernel() -> bool:
+    """Say whether this process is a notebook's kernel."""
+    return hasattr(_shell(), "kernel")
+
+
+def mark(kind: str, value: JsonValue, text: str | None = None) -> None:
+    """Leave a note in a notebook's output, for the commands that read executed notebooks."""
+    if in_kernel():
+        from IPython.display import display
+
+        shown = {"text/plain": text, "text/markdown": text} if text else {UNSEEN: ""}
+        display(shown, raw=True, metadata={"adapterbook": {kind: value}})

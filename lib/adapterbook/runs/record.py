@@ -2,17 +2,110 @@
 
 import json
 import math
+import os
+import platform
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from importlib import metadata
 from pathlib import Path
-from typing import Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, JsonValue
 
+from adapterbook import __version__
 from adapterbook.errors import InputError
 from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs.files import layout, validated
-from adapterbook.runs.outcome import Outcome
-from adapterbook.runs.provenance import provenance
+from adapterbook.runs.places import CHECKOUT
 from adapterbook.runs.spec import PLACES, Frozen, Spec
+
+
+class Outcome(Frozen):
+    """The measurements of one run."""
+
+    #: Only the first two are ever stored. A run that ended in an error has ``failed``, and one that
+    #: a dry run found missing is ``untrained``.
+    status: Literal["finished", "diverged", "failed", "untrained"]
+    #: The name of the score, such as ``accuracy``. Scores run to 100, and higher is better.
+    metric: str
+    #: ``validation`` and, in a final run, ``test``: the score, over all tasks in a sequence.
+    #: Beside them stand ``floor_validation`` and ``floor_test``, for the best constant answer.
+    #: Word problems add ``answer_loss``. A diverged run has none.
+    metrics: dict[str, float] = Field(default_factory=dict)
+    #: ``loss`` for each step (``None`` where not finite) and, in a sequence, ``scores``:
+    #: row ``t`` holds the score on each task so far, after training task ``t``.
+    curves: dict[str, JsonValue] = Field(default_factory=dict)
+    #: What the spec's probes or study found. Word problems add ``sets``: each one's marks.
+    probes: dict[str, JsonValue] = Field(default_factory=dict)
+    #: ``trainable`` (values, head apart), ``head`` (values), ``stored_bytes`` (the saved file).
+    #: A class-incremental baseline adds ``statistics``: the values that it keeps about old data.
+    sizes: dict[str, int] = Field(default_factory=dict)
+    #: The data's ``fingerprint``, ``split_hash``, ``task_order``, ``rows`` and ``truncated``.
+    #: A model in a folder adds ``model_settings``, and a study its ``inputs``: both are hashes.
+    data: dict[str, JsonValue] = Field(default_factory=dict)
+    model_revision: str | None = None
+    optimizer: str | None = None
+    train_seconds: float
+    seconds: float
+    peak_memory_bytes: int
+
+
+def rounded(value: Any) -> Any:
+    """Keep six digits, which keeps records small. JSON has no place for what is not finite."""
+    if hasattr(value, "tolist"):  # a tensor, or NumPy's numbers and arrays
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(name): rounded(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [rounded(item) for item in value]
+    if not isinstance(value, float):
+        return value
+    return float(f"{value:.6g}") if math.isfinite(value) else None
+
+
+LIBRARIES = ("torch", "transformers", "peft", "accelerate", "datasets", "numpy", "scikit-learn")
+
+
+def provenance(device: str) -> dict[str, Any]:
+    """Return this process's ``libraries``, ``commit`` and ``hardware``."""
+    libraries = {"adapterbook": __version__, "python": platform.python_version()}
+    for name in LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            libraries[name] = metadata.version(name)
+    return {"libraries": libraries, "commit": _commit(), "hardware": _hardware(device)}
+
+
+def _commit() -> str | None:
+    def git(*words: str) -> str:
+        command = ["git", "--no-optional-locks", "-C", str(CHECKOUT), *words]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.strip()
+
+    with suppress(OSError, subprocess.CalledProcessError, metadata.PackageNotFoundError):
+        if (CHECKOUT / ".git").exists() and (CHECKOUT / "lib" / "adapterbook").is_dir():
+            changed = git("status", "--porcelain", "--", "lib", "notebooks/*.py")
+            return git("rev-parse", "HEAD") + ("+changes" if changed else "")
+        origin = metadata.distribution("adapterbook").read_text("direct_url.json")
+        return json.loads(origin or "{}").get("vcs_info", {}).get("commit_id")
+    return None
+
+
+def _hardware(device: str) -> dict[str, JsonValue]:
+    found: dict[str, JsonValue] = {
+        "system": f"{platform.system()} {platform.machine()}",
+        "cpu": platform.processor() or None,
+        "processes": int(os.environ.get("WORLD_SIZE", 1)),
+    }
+    with suppress(OSError, StopIteration):
+        lines = Path("/proc/cpuinfo").read_text().splitlines()
+        found["cpu"] = next(line.split(":")[1].strip() for line in lines if "model name" in line)
+    if torch := sys.modules.get("torch"):
+        found["threads"] = torch.get_num_threads()
+        found["kernels"] = torch.backends.cpu.get_cpu_capability()
+        if device == "cuda":
+            found["gpu"] = torch.cuda.get_device_name()
+    return found
 
 
 class Record(Frozen):

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from adapterbook.errors import unknown
+from adapterbook.runs.cells import Code
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,12 @@ class Registration:
     #: Its name in tables and figures, and its colour there.
     title: str | None = None
     colour: str = "#7a5c45"
+    #: What a worker must run to know it, if a notebook has registered it.
+    code: Code | None = None
+
+    def at_rank(self, rank: int) -> dict[str, int]:
+        """Return the options that give the method a rank."""
+        return {"r": rank}
 
 
 def _incremental(path: str, *, title: str, colour: str, mergeable: bool = False) -> Registration:
@@ -128,45 +135,6 @@ METHODS = {
 
 #: The adapters that CoTo can gate. The first is the default.
 GATED = ("lora", "dora", "hira")
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """What is known of a study before its code is loaded."""
-
-    #: Raise this when the study's numerics change.
-    version: int
-    #: How many runs it reads together. If that is always one, its function takes no list.
-    least: int = 1
-    most: int | None = 1
-
-
-STUDIES = {
-    "alignment": Measurement(1, least=2, most=2),
-    "closing": Measurement(1),
-    "distances": Measurement(1, least=2, most=None),
-    "forgetting": Measurement(1),
-    "generation": Measurement(1, most=None),
-    "heads": Measurement(1),
-    "joined": Measurement(1, least=2, most=None),
-    "leak": Measurement(1),
-    "losses": Measurement(1),
-    "memory": Measurement(1),
-    "merging": Measurement(1, least=2, most=None),
-    "multi_task": Measurement(1, least=2, most=None),
-    "path": Measurement(1),
-    "perturbation": Measurement(1),
-    "privacy": Measurement(1),
-    "progress": Measurement(1, least=2, most=2),
-    "pruning": Measurement(1),
-    "reuse": Measurement(1),
-    "routes": Measurement(1),
-    "shapley": Measurement(1),
-    "soup": Measurement(1, least=2, most=None),
-    "structure": Measurement(1),
-    "unseen": Measurement(1),
-    "update": Measurement(1),
-}
 
 
 def registration(name: str) -> Registration:

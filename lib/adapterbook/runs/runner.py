@@ -1,33 +1,30 @@
 """From specs to records: look each up, and train those that are missing."""
 
-from collections.abc import Iterable, Sequence
-from contextlib import nullcontext, suppress
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from typing import Any, Literal
 from uuid import uuid4
 
+from tqdm import tqdm
+
 from adapterbook.errors import InputError
-from adapterbook.runs.executors import run_here, run_in_workers
-from adapterbook.runs.files import file_hash, writing
+from adapterbook.runs import studies
+from adapterbook.runs.estimate import total_steps
+from adapterbook.runs.files import file_hash
 from adapterbook.runs.job import Cause, Job
-from adapterbook.runs.launchers import refuse_launcher
-from adapterbook.runs.outcome import Outcome
-from adapterbook.runs.progress import Progress, total_steps
-from adapterbook.runs.record import Record
-from adapterbook.runs.session import Request, Session
+from adapterbook.runs.machine import refuse_launcher
+from adapterbook.runs.parameters import Session, in_kernel, mark
+from adapterbook.runs.record import Outcome, Record
+from adapterbook.runs.registry import registration
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.staleness import Checker
 from adapterbook.runs.store import Store
-
-#: Stands in for a run that failed, or that a dry run found missing. It is never stored.
-_UNTRAINED = Outcome(status="diverged", metric="", train_seconds=0, seconds=0, peak_memory_bytes=0)
+from adapterbook.runs.workers import Tick, run_here, run_in_workers
 
 
 class RunsFailed(RuntimeError):
     """Some runs left no record. All the others finished, and were recorded."""
-
-
-def is_untrained(record: Record) -> bool:
-    """Say whether a record only stands in for a run that a dry run found missing."""
-    return record.outcome is _UNTRAINED
 
 
 def describe(spec: Spec) -> str:
@@ -78,19 +75,12 @@ class Runner:
         jobs = {spec.key: self._job(spec, weights, checker) for spec in specs}
         # Reading first finds a damaged record before any time is spent on training.
         found = {key: self.store.get(job.spec) for key, job in jobs.items() if job.done()}
-        missing = [job for key, job in jobs.items() if key not in found]
+        missing = [_with_code(job) for key, job in jobs.items() if key not in found]
         if studied := [run for job in missing for run in job.spec.runs]:
-            from adapterbook.runs.studies import prepare
-
-            for job in missing:
-                if job.spec.study:
-                    prepare(job.spec)  # a slip is found before any weights are trained again
             self.run(studied, f"{title}, weights", weights=True)  # the book keeps none
-        if session.ledger:
-            with writing(session.ledger), session.ledger.open("a", encoding="utf-8") as ledger:
-                for key, job in jobs.items():
-                    request = Request(spec=job.spec, missing=key not in found)
-                    print(request.model_dump_json(), file=ledger)
+        if session.token:  # the command that runs this notebook lists or publishes them
+            asked = [[job.spec.model_dump(mode="json"), key in found] for key, job in jobs.items()]
+            mark("runs", asked)  # type: ignore[arg-type]
         failed: list[Job] = []
         if missing and not session.dry_run:
             refuse_launcher()
@@ -101,8 +91,9 @@ class Runner:
                     found[job.spec.key] = self.store.get(job.spec)
                 else:
                     failed.append(job)
-        records = [found.get(spec.key) or Record(spec=spec, outcome=_UNTRAINED) for spec in specs]
-        return records, failed
+        status: Literal["untrained", "failed"] = "untrained" if session.dry_run else "failed"
+        empty = Outcome(status=status, metric="", train_seconds=0, seconds=0, peak_memory_bytes=0)
+        return [found.get(spec.key) or Record(spec=spec, outcome=empty) for spec in specs], failed
 
     def _job(self, spec: Spec, weights: bool, checker: Checker) -> Job:
         stale = None
@@ -117,18 +108,75 @@ class Runner:
         jobs.sort(key=lambda job: -total_steps(job.spec))  # no worker is left with a long tail
         for job in jobs:
             job.reset()
-        progress = Progress(title, jobs, terminal=session.ledger is not None)
-        try:
+        with _progress(title, jobs, in_cell=in_kernel() and not session.token) as tick:
             if session.slurm:
                 from adapterbook.runs.slurm import run_on_slurm
 
-                run_on_slurm(jobs, session.slurm, session.workers, progress.tick)
+                run_on_slurm(jobs, session.slurm, session.workers, tick)
             elif session.workers == 0:
-                run_here(jobs, progress.tick)
+                run_here(jobs, tick)
             else:
-                run_in_workers(jobs, session.workers, progress.tick)
-        finally:
-            progress.close()
+                run_in_workers(jobs, session.workers, tick)
+
+
+def _with_code(job: Job) -> Job:
+    """Add what a notebook has defined for a job. A slip is found before anything is trained."""
+    methods = {}
+    for run in job.spec.runs or [job.spec]:
+        code = registration(run.method.name).code
+        if run.method.code != (code and code.hash):
+            raise InputError(
+                f"{run.method.name} has been registered anew since this spec was built. "
+                "Build the spec again."
+            )
+        if code:
+            methods[run.method.name] = code
+    if not job.spec.study:
+        return job.but(methods=methods)
+    studies.prepare(job.spec)
+    return job.but(methods=methods, study=studies.code_of(job.spec))
+
+
+class _CellOutput:
+    """A file that shows its last line under the running cell, and leaves nothing in a notebook."""
+
+    encoding = "utf-8"
+
+    def __init__(self) -> None:
+        from IPython.display import display
+
+        self.handle = display({}, raw=True, display_id=True)
+
+    def write(self, text: str) -> None:
+        self.handle.update({"text/plain": text.strip()} if text.strip() else {}, raw=True)
+
+
+@contextmanager
+def _progress(title: str, jobs: Sequence[Job], in_cell: bool) -> Iterator[Tick]:
+    """Show the runs that are done and the time that is left. A log gets a line every 10 seconds."""
+    terminal = sys.__stderr__ if in_kernel() and sys.__stderr__ else sys.stderr
+    file: Any = _CellOutput() if in_cell else terminal
+    sizes = [total_steps(job.spec) + 1 for job in jobs]
+
+    def tick(ended: Sequence[Job]) -> None:
+        over = {id(job) for job in ended}
+        shares = (1.0 if id(job) in over else job.fraction() for job in jobs)
+        done = sum(size * share for size, share in zip(sizes, shares, strict=True))
+        bar.set_description_str(f"{title}: {len(over)}/{len(jobs)} runs", refresh=False)
+        bar.update(int(done) - bar.n)
+
+    with tqdm(
+        desc=f"{title}: 0/{len(jobs)} runs",
+        total=sum(sizes),
+        file=file,
+        leave=not in_cell,
+        mininterval=0.4 if in_cell or terminal.isatty() else 10,
+        miniters=0,
+        smoothing=0.05,
+        bar_format="{desc} {percentage:3.0f}%|{bar:20}| {elapsed} spent, {remaining} left",
+    ) as bar:
+        yield tick
+        tick([job for job in jobs if job.done()])
 
 
 def raise_for(failed: Sequence[Job], attempted: int) -> None:

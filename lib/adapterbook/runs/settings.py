@@ -24,6 +24,8 @@ class Arm(Frozen):
     training: dict[str, JsonValue] = Field(default_factory=dict)
     rates: tuple[PositiveFloat, ...] | None = None
     probes: tuple[str, ...] = ()
+    #: Leave its rank alone, whatever the ``rank`` parameter says. This suits "LoRA, rank 1".
+    keep_rank: bool = False
 
 
 class Settings(Frozen):

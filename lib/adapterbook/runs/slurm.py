@@ -13,9 +13,9 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from submitit.slurm.slurm import _make_sbatch_string
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.executors import Tick
 from adapterbook.runs.job import WORKER, Job
 from adapterbook.runs.machine import thread_limits
+from adapterbook.runs.workers import Tick
 
 SETTINGS = {*inspect.signature(_make_sbatch_string).parameters, "cluster"} - {
     # One run is one task; --processes starts its ranks.
@@ -63,7 +63,7 @@ def run_on_slurm(
         executor.update_parameters(**{**defaults, "array_parallelism": workers or 256, **options})
 
     limits = [f"{name}={value}" for name, value in thread_limits().items()]
-    commands = [["env", *limits, *WORKER, "job", job.model_dump_json()] for job in jobs]
+    commands = [["env", *limits, *WORKER, job.model_dump_json()] for job in jobs]
     try:
         submitted = executor.map_array(subprocess.call, commands)
     except (FailedJobError, FailedSubmissionError) as error:

@@ -8,7 +8,7 @@ import hashlib
 import json
 import math
 from collections.abc import Mapping
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -24,7 +24,8 @@ from pydantic import (
 )
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.registry import STUDIES, registration
+from adapterbook.runs import cells
+from adapterbook.runs.registry import registration
 
 
 def _canonical(value: Any) -> Any:
@@ -40,6 +41,10 @@ def _canonical(value: Any) -> Any:
     if isinstance(value, float) and not math.isfinite(value):
         raise InputError(f"A method's options must be finite, not {value}.")
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+#: The hash of code that a notebook defines. A record that has none leaves the field out.
+CodeHash = Annotated[str | None, Field(exclude_if=lambda value: value is None)]
 
 
 class Frozen(BaseModel):
@@ -108,19 +113,24 @@ class Method(Frozen):
     options: dict[str, JsonValue] = Field(default_factory=dict)
     #: The version of the method's numerics. Left out, it is the current one.
     version: PositiveInt = 1
+    #: The hash of its code, if a notebook has registered it.
+    code: CodeHash = None
 
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, values: Any) -> Any:
         if not isinstance(values, dict) or not isinstance(values.get("name"), str):
             return values
-        version = registration(values["name"]).version
-        return {"version": version, **values, "options": _canonical(values.get("options", {}))}
+        if "version" not in values:  # a stored spec has one, and so opens without its method
+            registered = registration(values["name"])
+            code = registered.code and registered.code.hash
+            values = {"version": registered.version, "code": code, **values}
+        return {**values, "options": _canonical(values.get("options", {}))}
 
     def but(self, **changes: Any) -> Self:
         """Return a validated copy. Another method does not inherit this one's version."""
         if changes.get("name", self.name) != self.name:
-            changes.setdefault("version", registration(changes["name"]).version)
+            return type(self)(**{"options": self.options, **changes})
         return super().but(**changes)
 
     def __hash__(self) -> int:
@@ -185,18 +195,18 @@ class Study(Frozen):
     name: str
     options: dict[str, JsonValue] = Field(default_factory=dict)
     others: tuple["Spec", ...] = ()
-    #: The version of the study's numerics. Left out, it is the current one.
     version: PositiveInt = 1
+    #: The hash of its code. Left out, it is that of the book's study of this name.
+    code: CodeHash = None
 
     @model_validator(mode="before")
     @classmethod
     def _complete(cls, values: Any) -> Any:
         if not isinstance(values, dict) or not isinstance(name := values.get("name"), str):
             return values
-        if name not in STUDIES:
-            raise unknown("study", name, STUDIES)
-        options = _canonical(values.get("options", {}))
-        return {"version": STUDIES[name].version, **values, "options": options}
+        if not {"version", "code"} & set(values):  # a stored spec opens without its study
+            values = {**values, "code": cells.in_key(name, cells.of_name(name))}
+        return {**values, "options": _canonical(values.get("options", {}))}
 
     def __hash__(self) -> int:
         return hash((self.name, self.version, tuple(self.options), self.others))

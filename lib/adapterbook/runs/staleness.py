@@ -12,7 +12,7 @@ from typing import Any
 from adapterbook.data.hashing import short_hash
 from adapterbook.errors import InputError
 from adapterbook.runs import inputs
-from adapterbook.runs.files import file_hash, joint_hash
+from adapterbook.runs.files import joint_hash
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.store import Store
@@ -42,10 +42,9 @@ class Checker:
         )
 
     def study_inputs(self, spec: Spec) -> dict[str, str]:
-        """Hash what a study reads here: its code, its runs' results, and data and models."""
+        """Hash what a study reads here: its runs' results, and data and models."""
         assert spec.study
-        code = Path(__file__).with_name("studies") / f"{spec.study.name}.py"
-        found = {"code": file_hash(code)[:16]}
+        found = {}
         for run in spec.runs:
             if record := self.store.get(run):
                 found[f"run {run.key}"] = short_hash(record.result)
@@ -91,8 +90,6 @@ class Checker:
         was: Any = record.outcome.data.get("inputs")
         if was is not None:
             now = self.study_inputs(spec)
-            if published:  # the book comes with its code, and a study's version speaks for that
-                del now["code"]
             return any(was.get(name) != value for name, value in now.items())
         # With no hashes on record, it stands while no run has been replaced by a different one.
         for run in spec.runs:
@@ -103,7 +100,7 @@ class Checker:
         if published:
             return False
         first = self.store.get(spec.runs[0])  # whose result the study's outcome repeats
-        if first and record.outcome.status == "finished" and first.result != record.result:
+        if first and record.finished and first.result != record.result:
             return True
         others = [file for name in _other_data(spec) for file in self._files(name)]
         return _newest(others) > _newest([path])

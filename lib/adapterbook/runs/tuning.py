@@ -7,7 +7,6 @@ from itertools import pairwise
 
 from adapterbook.errors import InputError
 from adapterbook.runs.record import Record
-from adapterbook.runs.runner import is_untrained
 from adapterbook.runs.spec import Spec
 
 
@@ -25,7 +24,7 @@ class Tuning:
 
     def merit(self, trial: Record) -> float:
         """Return a trial's validation score or, if rates are chosen by a loss, its negative."""
-        if self.by == "score" or trial.outcome.status == "diverged":
+        if self.by == "score" or not trial.finished:
             return trial.score
         if self.by not in trial.outcome.metrics:
             raise InputError(f"{trial.spec.data.name} gives no {self.by}. Set tune_by to score.")
@@ -119,7 +118,7 @@ def tune(
             label: Tuning(specs[label], tuple(found[rate] for rate in sorted(found)), by)
             for label, found in trials.items()
         }
-        if any(map(is_untrained, records)):
+        if any(record.outcome.status == "untrained" for record in records):
             break  # a dry run cannot know the next rates
         refine = always and min(counts.values(), default=0) > 1
         if not (refine or any(tuning.at_edge for tuning in tuned.values())):

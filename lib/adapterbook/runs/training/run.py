@@ -16,9 +16,10 @@ from adapterbook.data.hashing import describe
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs.files import writing
-from adapterbook.runs.outcome import Outcome, rounded
+from adapterbook.runs.record import Outcome, rounded
 from adapterbook.runs.spec import Spec
-from adapterbook.runs.training import adapting, probes, process, saved
+from adapterbook.runs.training import adapting, process, saved
+from adapterbook.runs.training.bench import Bench, probe
 from adapterbook.runs.training.checkpoints import Checkpoints, History
 from adapterbook.runs.training.encoding import Examples, Row
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor, mark
@@ -81,7 +82,7 @@ class _Run:
         self.clock = time.perf_counter()
         adapting.check(spec)
         self.tasks = saved.tasks_of(spec)
-        probes.check(spec, self.tasks[0].kind)
+        self.probes = {name: probe(name, spec, self.tasks[0].kind) for name in spec.probes}
         splits: list[str] = list(dict.fromkeys(["validation", spec.split]))
         _check_tasks(spec, self.tasks, splits)
         self.data = describe(self.tasks)
@@ -189,7 +190,9 @@ class _Run:
                 metrics["answer_loss"] = learner.mean_loss(last.examples)
         metrics |= {f"floor_{name}": floor(learner, exams) for name, exams in self.exams.items()}
         sizes = learner.sizes() | {"stored_bytes": saved.save(learner, self.workdir / "adapter")}
-        found = {n: probes.PROBES[n][0](learner, self.exams[split]) for n in self.spec.probes}
+        bench = Bench(learner, self.spec)
+        bench.exams = self.exams[split]
+        found = {name: measure(bench) for name, measure in self.probes.items()}
         if (last := self.exams[split][-1]).metric in replies.READERS:
             found["sets"] = replies.by_set(last.metric, self.answers[-1], last.gold)
         return {"metrics": metrics, "sizes": sizes, "probes": found}

@@ -1,0 +1,254 @@
+"""Studies and methods that are written in a notebook, as text for workers to run.
+
+A function travels with the imports, functions, classes and constants that it uses, and with
+nothing else of its notebook. A hash of that code is part of a record's key, so editing the cell
+gives a new result. Comments, docstrings and layout are left out of the hash.
+
+``book/studies.csv`` says where each of the book's own studies is written. It also has the hash of
+the code behind the published records that have no hash in their key.
+"""
+
+import ast
+import csv
+import hashlib
+import importlib
+import inspect
+import json
+import linecache
+import symtable
+import sys
+import sysconfig
+import textwrap
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from importlib.util import find_spec, resolve_name
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from adapterbook.errors import InputError, unknown
+from adapterbook.runs.files import read_text
+from adapterbook.runs.places import books
+
+_BESIDE = "adapterbook.notebooks"
+_INSTALLED = [sysconfig.get_path(name) for name in ("stdlib", "platstdlib", "purelib", "platlib")]
+
+
+@dataclass(frozen=True)
+class Code:
+    """The source of a module, and its hash."""
+
+    source: str
+    hash: str
+    #: The file of each of the author's own modules that it imports. The hash covers those too.
+    modules: dict[str, str]
+
+    def run(self) -> ModuleType:
+        """Execute the source as a new module."""
+        for name, path in self.modules.items():
+            if not name.startswith(_BESIDE) and str(Path(path).parent) not in sys.path:
+                sys.path.append(str(Path(path).parent))
+            if _loaded.get(name) != (text := Path(path).read_bytes()) and name in sys.modules:
+                importlib.reload(sys.modules[name])
+            _loaded[name] = text
+        module = sys.modules[f"cell_{self.hash}"] = ModuleType(f"cell_{self.hash}")
+        label = f"<cell {self.hash}>"
+        linecache.cache[label] = (0, None, self.source.splitlines(True), label)  # for tracebacks
+        exec(compile(self.source, label, "exec"), vars(module))
+        return module
+
+
+#: All the code that this process has met, by hash.
+known: dict[str, Code] = {}
+_loaded: dict[str, bytes] = {}
+
+
+def of_function(function: Callable[..., Any]) -> Code:
+    """Return the code of a function that a notebook or a script has defined."""
+    if not inspect.isfunction(function) or function.__closure__ or "<" in function.__name__:
+        raise InputError("Write the study with def, outside any other function.")
+    try:
+        (root,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
+    except OSError:
+        raise InputError("Write the study in a notebook or a file, where it can be read.") from None
+    return of_statement(root, function.__globals__, function.__code__.co_filename)
+
+
+def of_statement(root: ast.stmt, namespace: Mapping[str, Any], file: str) -> Code:
+    """Return the code of a statement, which uses the names of a running notebook or script."""
+    linecache.checkcache(file)
+    cells = namespace.get("_ih") or ["".join(linecache.getlines(file))]  # IPython's history
+    return _extract(root, _bindings(cells, namespace.get("__package__")), namespace)
+
+
+class Entry(NamedTuple):
+    """A row of ``book/studies.csv``."""
+
+    file: Path
+    #: The hash that a key without one stands for.
+    recorded: str
+
+
+def entries(kind: str) -> dict[str, Entry]:
+    """List the book's studies, or its probes, by name."""
+    found = {}
+    for book in reversed(books()):
+        if (index := book / "book" / "studies.csv").is_file():
+            for row in csv.DictReader(read_text(index).splitlines(), restval=""):
+                if row.get("kind") == kind:
+                    found[row["name"]] = Entry(book / row["file"], row["recorded"])
+    return found
+
+
+def of_name(name: str, kind: str = "study") -> Code:
+    """Return the code of one of the book's studies or probes, as its file now has it."""
+    if name not in (listed := entries(kind)):
+        raise unknown(kind, name, listed)
+    file = listed[name].file
+    try:
+        if file.suffix == ".ipynb":
+            cells = json.loads(read_text(file))["cells"]
+            texts = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "code"]
+            bindings = _bindings(texts, None)
+        else:
+            folder = file.parent.as_posix().rpartition("/notebooks")[2]
+            bindings = _bindings([read_text(file)], _BESIDE + folder.replace("/", "."))
+        root = bindings[name]
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{file} should define the {kind} {name}. Restore it.") from None
+    return _extract(root, bindings, None)
+
+
+def in_key(name: str, code: Code) -> str | None:
+    """Return what a study's key holds of its code."""
+    entry = entries("study").get(name)
+    return None if entry and entry.recorded == code.hash else code.hash
+
+
+def from_key(name: str, held: str | None) -> Code | None:
+    """Return the code that a study's key stands for, if it can be found."""
+    entry = entries("study").get(name)
+    if entry and (held or entry.recorded) not in known:
+        of_name(name)
+    return known.get(held or (entry.recorded if entry else ""))
+
+
+def _bindings(cells: Sequence[str], package: str | None) -> dict[str, ast.stmt]:
+    """Map each name to the last statement that imports, defines or assigns it."""
+    found: dict[str, ast.stmt] = {}
+    for cell in cells:
+        with suppress(SyntaxError):  # such a cell never ran
+            for node in ast.parse(cell).body:
+                found.update(_bound(node, package))
+    return found
+
+
+def _bound(node: ast.stmt, package: str | None) -> Iterator[tuple[str, ast.stmt]]:
+    for inner in ast.walk(node):
+        if isinstance(inner, ast.ImportFrom) and inner.level:
+            inner.module = resolve_name("." * inner.level + (inner.module or ""), package)
+            inner.level = 0
+    if isinstance(node, ast.FunctionDef | ast.ClassDef):
+        yield node.name, node
+    elif isinstance(node, ast.Import):
+        for alias in node.names:
+            yield alias.asname or alias.name.partition(".")[0], ast.Import([alias])
+    elif isinstance(node, ast.ImportFrom):
+        for alias in node.names:
+            yield alias.asname or alias.name, ast.ImportFrom(node.module, [alias], 0)
+    elif isinstance(node, ast.Assign):
+        for target in (inner for each in node.targets for inner in ast.walk(each)):
+            if isinstance(target, ast.Name) and isinstance(target.ctx, ast.Store):
+                yield target.id, node
+
+
+def _extract(
+    root: ast.stmt, bindings: Mapping[str, ast.stmt], values: Mapping[str, Any] | None
+) -> Code:
+    """Gather ``root`` and what it uses. A running program's variables have their ``values``."""
+    statements: list[ast.stmt] = []
+    seen = {getattr(root, "name", ""), "__name__"}
+
+    def add(node: ast.stmt) -> None:
+        for name in sorted(_globals(symtable.symtable(ast.unparse(node), "cell", "exec"))):
+            if name not in seen:
+                seen.add(name)
+                binding = bindings.get(name)
+                if values and name in values and isinstance(binding, ast.Assign | None):
+                    binding = _constant(name, values[name])
+                if binding:
+                    add(binding)
+        statements.append(node)
+
+    add(root)
+    modules: dict[str, str] = {}
+    _find_modules(statements, None, modules)
+    imported = [ast.parse(read_text(Path(path))) for path in modules.values()]
+    words = [word for node in (*statements, *imported) for word in _meaning(node)]
+    digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
+    known[digest] = Code("\n".join(map(ast.unparse, statements)) + "\n", digest, modules)
+    return known[digest]
+
+
+def _globals(scope: symtable.SymbolTable) -> set[str]:
+    own = {s.get_name() for s in scope.get_symbols() if s.is_global() and s.is_referenced()}
+    return own.union(*map(_globals, scope.get_children()))
+
+
+def _constant(name: str, value: Any) -> ast.stmt:
+    try:
+        ast.literal_eval(repr(value))
+    except (ValueError, SyntaxError):
+        raise InputError(
+            f"A worker cannot get the variable {name}, which is a {type(value).__name__}. It gets "
+            "the imports, functions and classes at the top level of a cell, and variables that "
+            "hold plain numbers, texts, lists or dicts. Build it inside the function."
+        ) from None
+    return ast.parse(f"{name} = {value!r}").body[0]
+
+
+def _find_modules(nodes: Iterable[ast.AST], package: str | None, found: dict[str, str]) -> None:
+    """Add the author's own modules that some code imports, each after those that it imports."""
+    for node in (inner for each in nodes for inner in ast.walk(each)):
+        names = []
+        if isinstance(node, ast.Import):
+            names = [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            parent = resolve_name("." * node.level + (node.module or ""), package)
+            names = [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
+        for name in names:
+            if name not in found and (path := _own_file(name)):
+                found[name] = path
+                _find_modules([ast.parse(read_text(Path(path)))], name.rpartition(".")[0], found)
+                found[name] = found.pop(name)
+
+
+def _own_file(name: str) -> str | None:
+    """Return a module's file, if it lies beside the book's notebooks or is a file of the user's."""
+    if name.startswith(f"{_BESIDE}."):
+        relative = name.removeprefix("adapterbook.").replace(".", "/") + ".py"
+        return next((str(book / relative) for book in books() if (book / relative).is_file()), None)
+    spec = None if "." in name or name in sys.stdlib_module_names else find_spec(name)
+    if spec is None or spec.submodule_search_locations or not spec.origin:
+        return None
+    installed = any(Path(spec.origin).is_relative_to(folder) for folder in _INSTALLED)
+    return spec.origin if spec.origin.endswith(".py") and not installed else None
+
+
+def _meaning(node: Any) -> Iterator[str]:
+    """Spell out a syntax tree, in a way that does not depend on the version of Python."""
+    if isinstance(node, list):
+        for item in node:
+            yield from _meaning(item)
+    elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+        return  # a docstring
+    elif isinstance(node, ast.AST):
+        yield type(node).__name__
+        for name, value in sorted(ast.iter_fields(node)):
+            if value is not None and value != []:
+                yield name
+                yield from _meaning(value)
+        yield ")"
+    else:
+        yield repr(node)
