@@ -155,7 +155,7 @@ def test_a_stopped_command_leaves_no_process_and_no_notebook(book, trained, how)
         ("run -p sedes 2", "Did you mean 'seeds'"),
         ("run -p seeds", "has no value"),
         ("run -p seeds -1", "greater than 0"),
-        ("run --dry-run -p rank high", "rank takes a value like 4"),
+        ("run --dry-run -p rank high", "rank: Input should be a valid integer"),
         ("run --scale smok", "Did you mean 'smoke'"),
         ("run --scale smoke --publish", "refuses smoke"),
         ("run -p scale smoke --publish", "refuses smoke"),

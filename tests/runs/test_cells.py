@@ -107,7 +107,7 @@ def test_the_books_studies_are_those_that_its_records_were_made_with():
     """After an edit, publish new records or, if no result can change, update book/studies.csv."""
     published = set()
     for path in CHECKOUT.glob("book/results/*.json"):
-        if study := json.loads(path.read_bytes())["spec"]["study"]:
+        if study := json.loads(path.read_bytes())["spec"].get("study"):
             published.add((study["name"], study.get("code")))
     now = {name: cells.of_name(name) for name in cells.entries("study")}
     unpublished = [name for name in now if (name, cells.in_key(name, now[name])) not in published]

@@ -154,9 +154,9 @@ def test_a_check_of_a_study_allows_each_result_a_point_of_its_own_size(runner):
 
 def test_slips_in_a_study_are_found_before_anything_is_trained(tmp_path):
     runner = Runner(Store(folder=tmp_path), Session(workers=0))
-    with pytest.raises(InputError, match="missing a required.*merges"):
+    with pytest.raises(InputError, match=r"missing a required.*merges"):
         found(runner, "merging", FIRST, SECOND)
-    with pytest.raises(InputError, match="pruning.*group of 2"):
+    with pytest.raises(InputError, match=r"pruning.*group of 2"):
         found(runner, "pruning", FIRST, SECOND)
     with pytest.raises(InputError, match="same model"):
         found(runner, "soup", FIRST, SECOND.but(model="tiny/vit"))
@@ -168,5 +168,5 @@ def test_slips_are_named(runner):
         Study(name="mergeing")
     with pytest.raises(InputError, match="sparsity"):
         found(runner, "pruning", FIRST, sparcity=[0.5])
-    with pytest.raises(InputError, match="alignment.*group of 1"):
+    with pytest.raises(InputError, match=r"alignment.*group of 1"):
         found(runner, "alignment", FIRST)

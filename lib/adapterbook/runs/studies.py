@@ -36,7 +36,9 @@ def prepare(spec: Spec) -> Callable[..., Mapping[str, Any]]:
     function = getattr(code_of(spec).run(), name)
     signature = inspect.signature(function)
     try:
-        signature.bind(*spec.runs, **options)
+        for key, value in signature.bind(*spec.runs, **options).arguments.items():
+            if isinstance(value, Spec) and signature.parameters[key].default is not signature.empty:
+                raise TypeError(f"{key} is an option")
     except TypeError as error:
         for option in sorted(set(options) - set(signature.parameters)):
             raise unknown(f"option of the {name} study", option, signature.parameters) from None
