@@ -8,7 +8,7 @@ import matplotlib.pyplot as plt
 from matplotlib.patches import Patch
 
 from adapterbook import report
-from adapterbook.report.claims import collect
+from adapterbook.book.verdicts import collect
 
 SHADES = {
     "supported": "#0072b2",

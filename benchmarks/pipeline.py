@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from adapterbook.notebooks.costs import Measurement
 from transformers import DataCollatorForSeq2Seq, PrinterCallback, Trainer, TrainingArguments
 
 from adapterbook.data import user
-from adapterbook.report.costs import Measurement
 from adapterbook.runs.outcome import Outcome
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Data, Method, Spec, Training

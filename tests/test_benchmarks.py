@@ -3,7 +3,7 @@
 import pytest
 
 from adapterbook.errors import InputError
-from adapterbook.report import costs
+from adapterbook.notebooks import costs
 from benchmarks.__main__ import BENCHMARKS
 from benchmarks.harness import Bench, agree, disturb, lora
 from toy_book import CHECKOUT

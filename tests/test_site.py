@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
 from adapterbook import book
-from adapterbook.report.claims import collect
+from adapterbook.book.verdicts import collect
 from toy_book import CHECKOUT
 
 BROWSER = next(

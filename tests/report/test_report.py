@@ -1,15 +1,18 @@
-import math
+import subprocess
+import sys
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pytest
 from myst_nb.core.variables import format_plain_text
 from scipy import stats
 
 from adapterbook import report
+from adapterbook.book.verdicts import as_text
 from adapterbook.errors import InputError
 from adapterbook.report import Estimate
-from adapterbook.report.claims import as_text
+from adapterbook.runs import Tuning
 from adapterbook.runs.registry import METHODS
 from toy_book import record
 
@@ -129,13 +132,126 @@ def test_each_method_keeps_a_colour_of_its_own():
     assert report.colour("SD-LoRA") == report.colour("rank 1", "sd_lora")
 
 
+def ended(run, status):
+    return run.but(outcome=run.outcome.but(status=status, metrics={}, curves={}, probes={}))
+
+
+def studied(run, **probes):
+    return run.but(outcome=run.outcome.but(probes=probes))
+
+
+def legend(ax):
+    return ax.get_legend_handles_labels()[1]
+
+
+def full_lines(ax):
+    drawn = (line for line in ax.lines if line.get_alpha() is None and line.get_marker() != "x")
+    return [list(line.get_ydata()) for line in drawn if len(line.get_ydata())]
+
+
+STUDY = {
+    "lora": [studied(run, low=run.spec.seed, path={"loss": [3, 2]}, at=[0, 5]) for run in LORA],
+    "lift": [studied(SHAKY[0], low=9, path={"loss": [5, 4]}, at=[0, 5]), ended(SHAKY[1], "failed")],
+}
+
+
 def test_plots_draw_the_records():
     ax = report.plot_seeds([*LORA, *SHAKY])
-    assert list(ax.lines[0].get_xdata()) == [80, 81, 82]
+    points, bar = ax.collections
+    assert list(points.get_offsets()[:, 0]) == [80, 81, 82, 80, 82]
+    assert len(set(points.get_offsets()[:, 1])) == 5
+    assert bar.get_segments()[0][0, 0] == 81
     assert ax.lines[-1].get_xdata()[0] == 10
     assert [tick.get_text() for tick in ax.get_yticklabels()] == ["LoRA", "LIFT (1 diverged)"]
+    again = report.plot_seeds([*LORA, *SHAKY]).collections[0]
+    assert (again.get_offsets() == points.get_offsets()).all()
+
     curves = report.plot_curves([*LORA, *SHAKY])
-    assert curves.lines[3].get_ydata()[0] == pytest.approx(81 / 40)
+    (mean,) = full_lines(curves)
+    assert mean[0] == pytest.approx(81 / 40)
+    assert legend(curves) == ["LoRA", "LIFT (1 diverged)"]
+    with pytest.raises(InputError, match="Did you mean 'loss'"):
+        report.plot_curves(LORA, "los")
+
     heat = report.plot_heatmap([[90], [80, 85]], xlabel="Task", ylabel="After", label="Accuracy")
     assert [text.get_text() for text in heat.texts] == ["90", "80", "85"]
-    assert math.isnan(heat.images[0].get_array().data[0, 1])
+    assert heat.collections[0].get_array().mask[0, 1]
+
+
+def test_tuning_is_drawn_by_what_chose_the_rate():
+    trials = [record(lr=rate) for rate in (0.001, 0.01, 0.1)]
+    trials = [
+        run.but(outcome=run.outcome.but(metrics=run.outcome.metrics | {"answer_loss": loss}))
+        for run, loss in zip(trials, (3, 2, 4), strict=True)
+    ]
+    ax = report.plot_tuning({"lora": Tuning(trials[0].spec, tuple(trials), "answer_loss")})
+    assert (full_lines(ax), ax.get_ylabel()) == ([[3, 2, 4]], "Validation answer loss")
+    ax = report.plot_tuning([trials[0], ended(trials[1], "diverged"), trials[2]])
+    assert full_lines(ax) == [[trials[0].score], [trials[2].score]]
+    assert [list(line.get_xdata()) for line in ax.lines if line.get_marker() == "x"] == [[0.01]]
+
+
+def test_measures_become_columns_or_rows():
+    wide = report.table(STUDY, end=("path", "loss", -1), twice=lambda run: 2 * run.score)
+    assert wide["end"].tolist()[:4] == [2, 2, 2, 4]
+    assert wide.iloc[-1][["end", "twice"]].isna().all()
+    curves = report.curves(STUDY, ("path", "loss"), x="at")
+    assert curves[["x", "value"]].to_numpy()[:2].tolist() == [[0, 3], [5, 2]]
+    assert curves["status"].iloc[-1] == "failed"
+    assert report.curves(LORA[:1], lambda run: {7: 1.5})[["x", "value"]].iloc[0].tolist() == [
+        7,
+        1.5,
+    ]
+
+
+def test_means_keep_the_order_and_count_what_did_not_finish():
+    frame = report.results(STUDY, ["score", "low"])
+    theirs = pd.DataFrame({"label": ["lora"], "measure": "published", "value": 7})
+    shown = report.means(pd.concat([frame, theirs]), columns="measure")
+    assert (list(shown.index), list(shown)) == (["LoRA", "LIFT"], ["score", "low", "published"])
+    assert shown.to_numpy().tolist() == [["81.0", "1.0", "7.0"], ["1 failed", "1 failed", "-"]]
+    both = report.stack({("b", 1): frame, ("a", 2): frame}, ["task", "rank"])
+    shown = report.means(both, ["value", "seed"], index=["task", "label"], form={"value": ".2f"})
+    assert list(shown.loc["a", "LoRA"]) == ["41.00", "1.0"]
+    assert report.means(both, index=["task", "label"], columns="measure").index[0] == ("b", "LoRA")
+
+
+def test_a_gap_takes_the_shared_seeds_and_averages_within_each():
+    def task(gain):
+        return report.results({"a": [record(seed, gain=gain) for seed in (1, 0)], "b": LORA})
+
+    frame = report.stack({"one": task(2), "two": task(4)}, "task")
+    assert report.gap(frame, "a", "b").values == pytest.approx([3, 3.3])
+    with pytest.raises(InputError, match="equally many rows"):
+        report.gap(frame.iloc[1:], "a", "b")
+    with pytest.raises(InputError, match="label"):
+        report.gap(frame, "a", "c")
+    assert "1 of 2 seeds failed" in str(report.gap(report.results(STUDY), "lift", "lora"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("status", ["failed", "untrained"])
+def test_runs_without_results_are_called_by_their_own_word(status):
+    runs = {"lora": [ended(run, status) for run in LORA]}
+    name = f"LoRA (3 {status})"
+    assert report.summary(runs).loc["LoRA", "each seed"] == ", ".join([status] * 3)
+    assert status in str(report.paired(runs["lora"], LORA, "score"))
+    assert report.plot_seeds(runs).get_yticklabels()[0].get_text() == name
+    frame = report.results(runs, ["low", "high"])
+    for ax in (
+        report.plot_curves(runs),
+        report.plot_tuning(runs),
+        report.dots(frame, "measure", "value"),
+        report.lines(frame, "lr", col="measure", xscale="log"),
+    ):
+        assert legend(ax) == [name]
+        ax.figure.draw_without_rendering()
+    matrices = {"lora": report.found(runs["lora"][0], "scores")}
+    ax = report.heatmaps(matrices, xlabel="", ylabel="", label="Score", limits=(0, 100))
+    assert ax.texts[0].get_text() == "No values"
+
+
+def test_importing_it_loads_nothing_heavy():
+    heavy = {"torch", "seaborn", "matplotlib", "scipy"}
+    code = f"import sys, adapterbook.report; print(*{heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

@@ -102,7 +102,7 @@ def claims(
     results_dir: ResultsDir = None,
 ) -> None:
     """List each claim, with the verdict that its notebook computed."""
-    from adapterbook.report.claims import as_text, collect
+    from adapterbook.book.verdicts import as_text, collect
     from adapterbook.runs.files import writing
 
     rows = collect(results_dir)

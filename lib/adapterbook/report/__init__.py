@@ -1,24 +1,72 @@
-"""Tables, plots, intervals and verdicts."""
+"""Tables, plots, intervals and verdicts, made from records. Nothing here trains.
 
-from adapterbook.report.claims import claim
-from adapterbook.report.glue import glue
-from adapterbook.report.intervals import Estimate, paired, verdict
-from adapterbook.report.plots import plot_curves, plot_heatmap, plot_seeds, plot_tuning
-from adapterbook.report.published import published
+:func:`table`, :func:`results` and :func:`curves` turn records into a long DataFrame, and
+:func:`stack` joins such frames. :func:`dots`, :func:`lines`, :func:`means` and :func:`gap` then
+draw, tabulate and compare them::
+
+    frame = report.results(pruned, ["low", "middle", "high"], "kept")
+    report.dots(frame, col="kept", xlabel="Test accuracy")
+    report.means(frame, columns="kept")
+    report.gap(frame, "coto", "lora")
+
+A run that diverged, failed or is untrained stays in every frame. Plots and tables count it under
+its label, and take no mean over the remaining seeds.
+"""
+
+from adapterbook.report.claims import ABOVE, MORE, RAISES, claim, glue, glue_gap, glue_tuning
+from adapterbook.report.intervals import Estimate, gap, paired, verdict
+from adapterbook.report.plots import (
+    coloured,
+    dots,
+    heatmaps,
+    lines,
+    palette,
+    plot_curves,
+    plot_heatmap,
+    plot_seeds,
+    plot_tuning,
+)
 from adapterbook.report.style import colour, title, use_style
-from adapterbook.report.tables import summary, table
+from adapterbook.report.tables import (
+    curves,
+    first,
+    found,
+    means,
+    published,
+    results,
+    stack,
+    summary,
+    table,
+)
 
 __all__ = [
+    "ABOVE",
+    "MORE",
+    "RAISES",
     "Estimate",
     "claim",
     "colour",
+    "coloured",
+    "curves",
+    "dots",
+    "first",
+    "found",
+    "gap",
     "glue",
+    "glue_gap",
+    "glue_tuning",
+    "heatmaps",
+    "lines",
+    "means",
     "paired",
+    "palette",
     "plot_curves",
     "plot_heatmap",
     "plot_seeds",
     "plot_tuning",
     "published",
+    "results",
+    "stack",
     "summary",
     "table",
     "title",

@@ -1,21 +1,24 @@
-"""The papers' claims: a notebook states each verdict, and ``adapterbook claims`` collects them."""
+"""What a notebook stores for the book: its verdicts, and the values that its prose quotes."""
 
 import csv
 import io
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.formats import FORMAT, check_format
-from adapterbook.report.glue import glue
-from adapterbook.report.intervals import Estimate, Expect, signed, verdict
+from adapterbook.formats import FORMAT
+from adapterbook.report.intervals import Estimate, Expect, verdict
+from adapterbook.report.style import title
 from adapterbook.runs.files import read_text
-from adapterbook.runs.places import book_root, own_folder
+from adapterbook.runs.places import book_root
 from adapterbook.runs.settings import SCALES
+from adapterbook.runs.tuning import Tuning
 
-_MEASURED = ("verdict", "effect", "interval", "seeds", "detectable", "scale")
+_PREFIX = "application/papermill.record/"
+#: Other words for :func:`glue_gap`: for a level, an amount, and an effect.
+ABOVE = ("above", "below", "not clearly above or below")
+MORE = ("more than", "less than", "not clearly more or less than")
+RAISES = ("raises", "lowers", "has no clear effect on")
 
 
 def questions() -> dict[str, dict[str, str]]:
@@ -76,52 +79,56 @@ def claim(
         "id": name,
         "verdict": found,
         "scale": scale,
-        **{key: getattr(estimate, key, None) for key in _MEASURED[1:-1]},
+        **{
+            key: getattr(estimate, key, None)
+            for key in ("effect", "interval", "seeds", "detectable")
+        },
     }
     shown = {"text/markdown": text, "text/plain": text.replace("**", "")}
     display(shown, raw=True, metadata={"adapterbook": {"claim": mark}})
     glue(name, found)
 
 
-def collect(results_dir: str | Path | None = None) -> list[dict[str, Any]]:
-    """List every claim, with what its notebook last computed, or as ``untested``."""
-    from adapterbook.runs import stored
+def glue(key: str, value: Any) -> None:
+    """Store a value unseen, for prose to quote as ``{glue:text}`key:.1f```.
 
-    root = book_root()
-    return verdicts(stored.current(root, own_folder(root, results_dir)))
+    This writes what ``myst_nb.glue`` does, and needs only IPython.
+    """
+    from IPython.display import display
 
-
-def verdicts(notebooks: Mapping[Path, Any]) -> list[dict[str, Any]]:
-    """Return what :func:`collect` does, for notebooks that have been read already."""
-    from adapterbook.runs import stored
-
-    blank = {**dict.fromkeys(_MEASURED), "verdict": "untested", "notebook": None}
-    rows: dict[str, dict[str, Any]] = {
-        name: {"id": name, **blank, **fields} for name, fields in questions().items()
-    }
-    for path, notebook in notebooks.items():
-        for mark in stored.marks(notebook, "claim"):
-            check_format(mark["format"], f"A verdict in {path}")
-            if mark["id"] not in rows:
-                raise InputError(f"{path}: {unknown('claim', mark['id'], rows)}")
-            row = rows[mark["id"]]
-            if row["notebook"]:
-                raise InputError(
-                    f"{mark['id']} has two verdicts, in {row['notebook']} and {path}. Keep one."
-                )
-            row.update({key: mark[key] for key in _MEASURED}, notebook=path.as_posix())
-    return list(rows.values())
+    if hasattr(value, "item"):  # a NumPy scalar would be stored as np.float64(...)
+        value = value.item()
+    metadata = {"scrapbook": {"name": key, "mime_prefix": _PREFIX}}
+    # The book reads this as a literal if it can, so a bare 262,144 would print as a tuple.
+    text = repr(value) if isinstance(value, str) else str(value)
+    display({f"{_PREFIX}text/plain": text}, raw=True, metadata=metadata)
 
 
-def as_text(rows: Sequence[dict[str, Any]]) -> str:
-    """Lay claims out in columns, with a count of each verdict."""
-    lines = [["id", "verdict", "effect", "interval", "seeds", "notebook"]]
-    for row in rows:
-        effect = "-" if row["effect"] is None else signed(row["effect"], row["interval"])
-        interval = " to ".join(signed(end, row["interval"]) for end in row["interval"] or ()) or "-"
-        rest = (str(row[key] or "-") for key in ("seeds", "notebook"))
-        lines.append([row["id"], row["verdict"], effect, interval, *rest])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    body = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    counts = Counter(row["verdict"] for row in rows)
-    return "\n".join([*body, "", ", ".join(f"{count} {name}" for name, count in counts.items())])
+def glue_gap(
+    key: str,
+    gap: Estimate,
+    words: tuple[str, str, str] = ("is ahead of", "is behind", "cannot be told from"),
+) -> None:
+    """Glue a difference as ``KEY_gap``, and as ``KEY`` words for above, below or around zero."""
+    order = ("supported", "contradicted", "inconclusive")
+    glue(key, words[order.index(verdict(gap, ">"))])
+    glue(f"{key}_gap", gap)
+
+
+def glue_tuning(key: str, tuned: Mapping[str, Tuning | Mapping[str, Tuning]]) -> None:
+    """Glue ``KEY_trials``, the rates that a method tried, and ``KEY_edges``, where the best lay.
+
+    The tunings come by label, or by where they were made and then by label.
+    """
+    every = {}
+    for name, each in tuned.items():
+        if isinstance(each, Tuning):
+            every[name] = each
+        else:
+            every |= {f"{title(label)} on {name}": tuning for label, tuning in each.items()}
+    trained = {label: tuning for label, tuning in every.items() if tuning.base.training.steps}
+    counts = sorted({len(tuning.trials) for tuning in trained.values()})
+    edges = [title(label) for label, tuning in trained.items() if tuning.at_edge]
+    glue(f"{key}_trials", " or ".join(map(str, counts)))
+    where = f"lay at an edge of its grid for {', '.join(edges)}"
+    glue(f"{key}_edges", where if edges else "never lay at an edge")

@@ -1,14 +1,16 @@
 """Paired differences, their intervals, and the verdicts that follow."""
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
-from typing import Literal
+from typing import Any, Literal
+
+import pandas as pd
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.report.tables import check_protocol
-from adapterbook.runs import Record
+from adapterbook.report.tables import Measure, check_protocol, mean_by, measured
+from adapterbook.runs.record import Record
 
 Verdict = Literal["supported", "contradicted", "inconclusive", "descriptive"]
 Expect = Literal[">", "<", "within"] | None
@@ -25,11 +27,13 @@ def signed(value: float, interval: Sequence[float] | None) -> str:
 
 @dataclass(frozen=True)
 class Estimate:
-    """The mean of one value for each seed. A NaN stands for a seed in which a run diverged."""
+    """The mean of one value for each seed. A NaN stands for a run that did not finish."""
 
     values: Sequence[float]
     #: What there is one value for, where that is not seeds.
     over: str = "seeds"
+    #: What became of the runs that have no value.
+    status: str = "diverged"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", tuple(map(float, self.values)))
@@ -74,7 +78,7 @@ class Estimate:
 
     def __str__(self) -> str:
         if self.effect is None:
-            return f"no estimate ({self.diverged} of {self.seeds} seeds diverged)"
+            return f"no estimate ({self.diverged} of {self.seeds} seeds {self.status})"
         if self.interval is None:
             return f"{self.format(self.effect)} (one seed, so no interval)"
         effect, low, high = map(self.format, (self.effect, *self.interval))
@@ -96,7 +100,7 @@ class Estimate:
 def paired(
     first: Iterable[Record],
     second: Iterable[Record],
-    value: Callable[[Record], float] | None = None,
+    value: Measure | None = None,
     vary: Collection[str] = (),
 ) -> Estimate:
     """Estimate ``first`` minus ``second``, pairing runs by seed.
@@ -104,7 +108,8 @@ def paired(
     Args:
         first: One run for each seed.
         second: One run for each of the same seeds.
-        value: What to measure in a finished run. By default, its score.
+        value: What to measure in a finished run: a function of its record, or a path for
+            :func:`found`. By default, its score.
         vary: Parts of the protocol that differ on purpose.
     """
     first, second = (sorted(side, key=lambda record: record.spec.seed) for side in (first, second))
@@ -115,12 +120,49 @@ def paired(
             f"Pairing needs one run a seed on both sides, but the seeds are {seeds} and {others}."
         )
 
-    def measure(record: Record) -> float:
-        if record.outcome.status == "diverged":
-            return math.nan
-        return value(record) if value else record.score
+    measure = value or (lambda record: record.score)
+    pairs = zip(first, second, strict=True)
+    return Estimate(
+        [measured(a, measure) - measured(b, measure) for a, b in pairs],
+        status=_status(record.outcome.status for record in (*first, *second)),
+    )
 
-    return Estimate([measure(a) - measure(b) for a, b in zip(first, second, strict=True)])
+
+def gap(
+    frame: pd.DataFrame, first: Any, second: Any, value: str = "value", *, by: str = "label"
+) -> Estimate:
+    """Estimate one label less another in a long frame, on the seeds that the two share.
+
+    Several rows of one seed, such as one for each task, are averaged within that seed.
+
+    Args:
+        frame: A frame with the column ``seed``.
+        first: One entry of the column ``by``.
+        second: Another.
+        value: The column that is compared.
+        by: The column that tells the two sides apart.
+    """
+    known = frame[by].unique().tolist()
+    for side in (first, second):
+        if side not in known:
+            raise unknown(by, str(side), map(str, known))
+    ours, theirs = frame[frame[by] == first], frame[frame[by] == second]
+    ours, theirs = (
+        ours[ours["seed"].isin(theirs["seed"])],
+        theirs[theirs["seed"].isin(ours["seed"])],
+    )
+    if ours.empty or sorted(ours["seed"]) != sorted(theirs["seed"]):
+        raise InputError(
+            f"Pairing needs shared seeds with equally many rows on both sides, but {first} has "
+            f"{len(ours)} such rows and {second} has {len(theirs)}. Keep the rows that they share."
+        )
+    differences = mean_by(ours, ["seed"], value) - mean_by(theirs, ["seed"], value)
+    statuses = [*ours.get("status", ()), *theirs.get("status", ())]
+    return Estimate(differences.sort_index().tolist(), status=_status(statuses))
+
+
+def _status(statuses: Iterable[str]) -> str:
+    return " or ".join(sorted(set(statuses) - {"finished"})) or Estimate.status
 
 
 def verdict(estimate: Estimate, expect: Expect, bound: float = 0.0) -> Verdict:

@@ -3,10 +3,10 @@
 from adapterbook.runs.registry import METHODS, Registration
 
 
-def colour(label: str, method: str = "") -> str:
+def colour(label: object, method: str = "") -> str:
     """Return the colour of a label that names a method, or else that of ``method``."""
     for name, registered in METHODS.items():
-        if label.lower() in (name, title(name).lower()):
+        if str(label).lower() in (name, title(name).lower()):
             return registered.colour
     return colour(method) if method else Registration.colour
 

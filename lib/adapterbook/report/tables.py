@@ -1,16 +1,25 @@
-"""Tables from records."""
+"""Records as DataFrames, and the tables that are printed from them.
+
+Every frame that is made of records has the columns ``label``, ``method``, ``seed``, ``lr`` and
+``status``. A run that did not finish keeps its rows, with NaN for its measurements.
+"""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.report.style import title
-from adapterbook.runs import Record, Tuning
+from adapterbook.runs.places import book_root
+from adapterbook.runs.record import Record
+from adapterbook.runs.tuning import Tuning
 
 #: Records by label, as ``Lab.final`` and ``Lab.tune`` return them, or a flat list.
 Runs = Mapping[str, Iterable[Record] | Tuning] | Iterable[Record]
+#: A function of a finished record, or a path for :func:`found`: one name, or a tuple of steps.
+Measure = Callable[[Record], Any] | str | tuple[str | int, ...]
 
 
 def grouped(runs: Runs) -> dict[str, list[Record]]:
@@ -25,6 +34,43 @@ def grouped(runs: Runs) -> dict[str, list[Record]]:
     if not groups or not all(groups.values()):
         raise InputError("There are no records to report. Pass what the lab's runs returned.")
     return groups
+
+
+def first(runs: Runs, count: int) -> dict[str, list[Record]]:
+    """Keep each label's first seeds."""
+    return {label: records[:count] for label, records in grouped(runs).items()}
+
+
+def found(record: Record, *path: str | int) -> Any:
+    """Return one of a run's results, or NaN if the run did not finish.
+
+    The path begins with the name of a probe or a study's result, a curve, a metric, a size, or
+    ``score``, sought in that order. Further steps index into it: ``"bytes", "optimiser"``.
+    """
+    if not record.finished:
+        return math.nan
+    outcome = record.outcome
+    value: Any = {
+        "score": record.score,
+        **outcome.sizes,
+        **outcome.metrics,
+        **outcome.curves,
+        **outcome.probes,
+    }
+    for step in path:
+        if isinstance(value, dict) and step not in value:
+            raise unknown("result", str(step), value)
+        value = value[step]
+    return value
+
+
+def measured(record: Record, measure: Measure) -> Any:
+    """Apply a measure to a record. A run that did not finish gives NaN."""
+    if not record.finished:
+        return math.nan
+    if callable(measure):
+        return measure(record)
+    return found(record, measure) if isinstance(measure, str) else found(record, *measure)
 
 
 def _protocol(record: Record) -> dict[str, object]:
@@ -68,57 +114,235 @@ def check_protocol(records: Iterable[Record], vary: Collection[str] = ()) -> Non
         )
 
 
-def table(runs: Runs, vary: Collection[str] = ()) -> pd.DataFrame:
-    """Return one row for each run. A diverged run keeps its row, with no score."""
+def _rows(runs: Runs, vary: Collection[str]) -> list[tuple[Record, dict[str, Any]]]:
+    """Return each record with the columns that describe it."""
     groups = grouped(runs)
     check_protocol((record for group in groups.values() for record in group), vary)
-    return pd.DataFrame(
-        {
-            "label": label,
-            "method": record.spec.method.name,
-            "seed": record.spec.seed,
-            "lr": record.spec.training.lr,
-            "steps": record.spec.training.steps,
-            "status": record.outcome.status,
-            "score": record.score,
-            "floor": record.floor,
-            "trainable": record.outcome.sizes.get("trainable", math.nan),
-            "head": record.outcome.sizes.get("head", math.nan),
-            "stored_bytes": record.outcome.sizes.get("stored_bytes", math.nan),
-            "seconds": record.outcome.seconds,
-            **{name: _protocol(record)[name] for name in vary},
-        }
+    return [
+        (record, {"label": label, **_columns(record, vary)})
         for label, group in groups.items()
         for record in group
+    ]
+
+
+def _columns(record: Record, vary: Collection[str]) -> dict[str, Any]:
+    return {
+        "method": record.spec.method.name,
+        "seed": record.spec.seed,
+        "lr": record.spec.training.lr,
+        "steps": record.spec.training.steps,
+        "status": record.outcome.status,
+        "score": record.score,
+        "floor": record.floor,
+        "trainable": record.outcome.sizes.get("trainable", math.nan),
+        "head": record.outcome.sizes.get("head", math.nan),
+        "stored_bytes": record.outcome.sizes.get("stored_bytes", math.nan),
+        "seconds": record.outcome.seconds,
+        **{name: _protocol(record)[name] for name in vary},
+    }
+
+
+def table(runs: Runs, vary: Collection[str] = (), **measures: Measure) -> pd.DataFrame:
+    """Return one row for each run. A run that did not finish keeps its row, with no score.
+
+    The columns are ``label``, ``method``, ``seed``, ``lr``, ``steps``, ``status``, ``score``,
+    ``floor``, ``trainable``, ``head``, ``stored_bytes`` and ``seconds``.
+
+    Args:
+        runs: Records by label, tunings by label, or a list of records.
+        vary: Parts of the protocol that differ on purpose. Each becomes a column.
+        **measures: More columns. Each is a function of a finished record, or a path for
+            :func:`found`, as in ``table(runs, fused="fused", state=("bytes", "optimiser"))``.
+    """
+    return pd.DataFrame(
+        row | {name: measured(record, measure) for name, measure in measures.items()}
+        for record, row in _rows(runs, vary)
     )
+
+
+def results(
+    runs: Runs,
+    measures: Mapping[Any, Measure] | Sequence[str] = ("score",),
+    name: str = "measure",
+    vary: Collection[str] = (),
+) -> pd.DataFrame:
+    """Return one row for each run and measure, with the measurement in the column ``value``.
+
+    Args:
+        runs: As for :func:`table`, whose columns this frame has too.
+        measures: The names of results, or measures under any keys: ``{0: "score", 50: "0.5"}``.
+        name: The column that takes those names or keys.
+        vary: Parts of the protocol that differ on purpose.
+    """
+    if not isinstance(measures, Mapping):
+        measures = {each: each for each in measures}
+    rows = _rows(runs, vary)
+    return pd.DataFrame(
+        row | {name: key, "value": measured(record, measure)}
+        for key, measure in measures.items()
+        for record, row in rows
+    )
+
+
+def curves(
+    runs: Runs,
+    curve: Measure = "loss",
+    x: Measure | Iterable[float] | None = None,
+    name: str = "x",
+    vary: Collection[str] = (),
+) -> pd.DataFrame:
+    """Return one row for each run and point of a curve, with its height in the column ``value``.
+
+    A run that did not finish has what it logged of a named curve, and then a row of NaN.
+
+    Args:
+        runs: As for :func:`table`, whose columns this frame has too.
+        curve: A measure that gives a list of values, or a dict or Series of values by place.
+        x: The places of a list's values, or a measure that gives them. A tuple counts as a
+            path. By default the places are 1, 2, 3 and so on.
+        name: The column that takes the places.
+        vary: Parts of the protocol that differ on purpose.
+    """
+
+    def points(record: Record) -> list[tuple[Any, Any]]:
+        values: Any = []
+        if record.finished:
+            values = measured(record, curve)
+        elif isinstance(curve, str):
+            values = record.outcome.curves.get(curve, [])
+        if isinstance(values, Mapping | pd.Series):
+            return list(values.items())
+        if callable(x) or isinstance(x, str | tuple):
+            places = measured(record, x) if record.finished else []
+        else:
+            places = range(1, len(values) + 1) if x is None else x
+        pairs = list(zip(places, values, strict=False))
+        return pairs if record.finished else [*pairs, (math.nan, math.nan)]
+
+    described = _rows(runs, vary)
+    rows = [
+        row | {name: place, "value": value}
+        for record, row in described
+        for place, value in points(record)
+    ]
+    columns = dict.fromkeys([*described[0][1], name, "value"])
+    return pd.DataFrame(rows, columns=list(columns)).astype({"value": float})
+
+
+def stack(frames: Mapping[Any, pd.DataFrame], name: str | Sequence[str]) -> pd.DataFrame:
+    """Join frames end to end, with their keys in a new column. Tuples take a list of names."""
+    names = [name] if isinstance(name, str) else list(name)
+    return pd.concat(frames, names=names).reset_index(names).reset_index(drop=True)
+
+
+def unfinished(frame: pd.DataFrame) -> str:
+    """Count a frame's runs that did not finish, as in ``1 diverged, 2 failed``.
+
+    Rows that share a seed and a learning rate count as one run.
+    """
+    if "status" not in frame:
+        return ""
+    runs = frame.filter(["status", "seed", "lr"]).drop_duplicates()
+    counts = runs["status"].value_counts(sort=False).drop("finished", errors="ignore")
+    return ", ".join(f"{count} {status}" for status, count in counts.items())
+
+
+def mean_by(frame: pd.DataFrame, keys: Sequence[str], value: str) -> pd.Series:
+    """Average a column in groups. A group with a NaN has no mean, since the rest would flatter."""
+    groups = frame.groupby(list(keys), sort=False)[value]
+    return groups.mean().where(groups.count() == groups.size())
+
+
+def means(
+    frame: pd.DataFrame,
+    values: str | Sequence[str] = "value",
+    *,
+    index: str | Sequence[str] = "label",
+    columns: str | None = None,
+    form: str | Mapping[str, str] = ".1f",
+) -> pd.DataFrame:
+    """Return a table of means to print, in the frame's own order and with the methods' titles.
+
+    The cells are text, so that tables join. Where runs did not finish, a cell counts them, as in
+    ``1 diverged``. Any other cell without a mean shows a dash.
+
+    Args:
+        frame: Any long frame, such as that of :func:`results` or :func:`published`.
+        values: The column to average, or several.
+        index: The column whose entries become the rows, or several.
+        columns: The column whose entries become the columns.
+        form: The format of all values, or formats by the name of a column in ``values``.
+    """
+    names = [values] if isinstance(values, str) else list(values)
+    forms = dict.fromkeys(names, form) if isinstance(form, str) else form
+    keys = [index] if isinstance(index, str) else list(index)
+    if columns:
+        keys.append(columns)
+    notes = [unfinished(part) or "-" for _, part in frame.groupby(keys, sort=False)]
+    cells = {}
+    for name in names:
+        mean = mean_by(frame, keys, name)
+        cells[name] = _text(mean, forms.get(name, ".1f")).where(mean.notna(), notes)
+    shown = pd.DataFrame(cells)
+    if columns:
+        order = pd.MultiIndex.from_product([names, frame[columns].unique()])
+        rows = shown.index.droplevel(columns).unique()
+        shown = shown.unstack(columns).reindex(index=rows, columns=order).fillna("-")
+        if isinstance(values, str):
+            shown = shown[values]
+    shown = shown.rename(index=title, columns=title)
+    return shown.rename_axis(index=[None] * shown.index.nlevels)
 
 
 def summary(runs: Runs, vary: Collection[str] = ()) -> pd.DataFrame:
     """Return a table to print: for each label, its mean, every seed, its floor and its sizes.
 
-    A label with a diverged seed has no mean, since a mean of the others would flatter it.
+    A label with an unfinished seed has no mean, since a mean of the others would flatter it.
     """
     groups = grouped(runs)
     metric = next(iter(groups.values()))[0].outcome.metric or "score"
-    rows = {}
-    for label, part in table(groups, vary).groupby("label", sort=False):
-        if part["seed"].duplicated().any() and not vary:
-            raise InputError(
-                f"{label} has several runs of one seed. Give each variant its own label, "
-                "or use table()."
-            )
-        scores = part.sort_values("seed", kind="stable")["score"]
-        rates = dict.fromkeys(part.loc[part["steps"] > 0, "lr"])
-        rows[title(str(label))] = {
-            f"mean {metric}": _number(scores.mean(skipna=False), ".1f"),
-            "each seed": ", ".join(_number(score, ".1f", "diverged") for score in scores),
-            "floor": _number(part["floor"].mean(), ".1f"),
-            "rate": ", ".join(f"{rate:g}" for rate in rates) or "-",
-            "trainable": _number(part["trainable"].mean(), ",.0f"),
-            "stored kB": _number(part["stored_bytes"].mean() / 1000, ",.1f"),
-        }
-    return pd.DataFrame.from_dict(rows, orient="index")
+    frame = table(groups, vary)
+    repeated = frame.loc[frame.duplicated(["label", "seed"]), "label"]
+    if len(repeated) and not vary:
+        raise InputError(
+            f"{repeated.iloc[0]} has several runs of one seed. Give each variant its own label, "
+            "or use table()."
+        )
+    frame["each"] = _text(frame["score"], ".1f").where(
+        frame["status"] == "finished", frame["status"]
+    )
+    frame["rate"] = _text(frame["lr"].where(frame["steps"] > 0), "g")
+    labels = frame.groupby("label", sort=False)
+    in_order = frame.sort_values("seed", kind="stable").groupby("label", sort=False)
+    columns = {
+        f"mean {metric}": _text(mean_by(frame, ["label"], "score"), ".1f"),
+        "each seed": in_order["each"].agg(", ".join),
+        "floor": _text(labels["floor"].mean(), ".1f"),
+        "rate": labels["rate"].unique().map(", ".join),
+        "trainable": _text(labels["trainable"].mean(), ",.0f"),
+        "stored kB": _text(labels["stored_bytes"].mean() / 1000, ",.1f"),
+    }
+    shown = pd.DataFrame(columns).reindex(list(groups))
+    return shown.set_axis([title(str(label)) for label in groups])
 
 
-def _number(value: float, form: str, absent: str = "-") -> str:
-    return absent if math.isnan(value) else format(value, form)
+def _text(numbers: pd.Series, form: str) -> pd.Series:
+    return numbers.map(lambda number: "-" if pd.isna(number) else format(number, form))
+
+
+def published(paper: str, table: str) -> pd.DataFrame:
+    """Return the rows of one of a paper's tables, from ``book/published``.
+
+    The columns are ``model``, ``dataset``, ``method``, ``setting``, ``metric``, ``value`` and
+    ``std``.
+    """
+    files = {path.stem: path for path in (book_root() / "book" / "published").glob("*.csv")}
+    if paper not in files:
+        raise unknown("paper", paper, files)
+    try:
+        rows = pd.read_csv(files[paper]).set_index("table")
+    except (ValueError, KeyError):
+        raise InputError(f"{files[paper]} is cut short or damaged. Restore it.") from None
+    if table not in rows.index:
+        raise unknown(f"table of {paper}", table, set(rows.index))
+    return rows.loc[[table]].reset_index(drop=True)

@@ -11,12 +11,13 @@ import numpy as np
 import pandas as pd
 
 from adapterbook.analysis import continual
-from adapterbook.report import sections
+from adapterbook.report import published
 from adapterbook.report.plots import plot_curves
-from adapterbook.report.published import published
-from adapterbook.report.sections import Runs
 from adapterbook.report.tables import summary
 from adapterbook.runs import Lab, Record, Spec, Tuning
+
+from .. import sections
+from ..sections import Runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -1,20 +1,15 @@
-"""What the chapters' hidden cells share: reading studies, and wording and drawing differences."""
+"""Arrays of scores by label, for the notebooks that do not yet use long frames."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
 
-from adapterbook.report.glue import glue
-from adapterbook.report.intervals import Estimate, paired, verdict
-from adapterbook.report.style import colour, title
-from adapterbook.runs import Lab, Record, Tuning
-from adapterbook.runs.places import book_root
-from adapterbook.runs.settings import Settings, load_settings, settings_file
+from adapterbook.report import Estimate, colour, found, paired, title
+from adapterbook.runs import Record
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -23,24 +18,6 @@ if TYPE_CHECKING:
 Runs = Mapping[str, Sequence[Record]]
 #: One value for each seed, by label.
 Values = Mapping[str, Sequence[float] | np.ndarray]
-#: Other words for :func:`glue_gap`: for a level, such as a loss, and for an amount.
-ABOVE = ("above", "below", "not clearly above or below")
-MORE = ("more than", "less than", "not clearly more or less than")
-
-
-def first(runs: Runs, count: int) -> dict[str, list[Record]]:
-    """Keep each label's first seeds."""
-    return {label: list(records[:count]) for label, records in runs.items()}
-
-
-def found(record: Record, *path: str | int) -> Any:
-    """Return one result of a study, or NaN if a run that it reads has diverged."""
-    if record.outcome.status == "diverged":
-        return math.nan
-    value: Any = record.outcome.probes
-    for step in path:
-        value = value[step]
-    return value
 
 
 def values(runs: Runs, *path: str | int) -> dict[str, np.ndarray]:
@@ -60,42 +37,6 @@ def gap(runs: Runs, one: str, other: str, vary: Collection[str] = ()) -> Estimat
 def mean_of(*estimates: Estimate) -> Estimate:
     """Average several differences within each seed."""
     return Estimate(np.mean([estimate.values for estimate in estimates], axis=0))
-
-
-def glue_gap(
-    key: str,
-    gap: Estimate,
-    words: tuple[str, str, str] = ("is ahead of", "is behind", "cannot be told from"),
-) -> None:
-    """Glue a difference as ``KEY_gap``, and as ``KEY`` words for above, below or around zero."""
-    order = ("supported", "contradicted", "inconclusive")
-    glue(key, words[order.index(verdict(gap, ">"))])
-    glue(f"{key}_gap", gap)
-
-
-def glue_tuning(key: str, tuned: Mapping[str, Tuning | Mapping[str, Tuning]]) -> None:
-    """Glue ``KEY_trials``, the rates that a method tried, and ``KEY_edges``, where the best lay.
-
-    The tunings come by label, or by where they were made and then by label.
-    """
-    every = {}
-    for name, each in tuned.items():
-        if isinstance(each, Tuning):
-            every[name] = each
-        else:
-            every |= {f"{title(label)} on {name}": tuning for label, tuning in each.items()}
-    trained = {label: tuning for label, tuning in every.items() if tuning.base.training.steps}
-    counts = sorted({len(tuning.trials) for tuning in trained.values()})
-    edges = [title(label) for label, tuning in trained.items() if tuning.at_edge]
-    glue(f"{key}_trials", " or ".join(map(str, counts)))
-    where = f"lay at an edge of its grid for {', '.join(edges)}"
-    glue(f"{key}_edges", where if edges else "never lay at an edge")
-
-
-def set_up(lab: Lab, about: Callable[[Settings], Mapping[str, Any]]) -> pd.DataFrame:
-    """Tabulate a description of a chapter's settings, beside that of its paper scale."""
-    theirs = load_settings(settings_file(book_root(), lab.chapter), "paper")
-    return pd.DataFrame({"Here": about(lab.settings), "The paper scale": about(theirs)})
 
 
 def means(columns: Mapping[str, Values], form: str = ".1f") -> pd.DataFrame:

@@ -9,11 +9,13 @@ import pandas as pd
 
 from adapterbook.analysis import continual
 from adapterbook.data.sources import members
-from adapterbook.report import sections, sequences
 from adapterbook.report.intervals import Estimate
-from adapterbook.report.sections import Runs
 from adapterbook.report.tables import summary
 from adapterbook.runs import Lab, Record, Spec, Tuning
+
+from .. import sections
+from ..sd_lora import sequences
+from ..sections import Runs
 
 #: What differs in the protocol between two orders of the same tasks.
 ORDER = ("dataset", "fingerprint", "split_hash", "task_order", "metric")

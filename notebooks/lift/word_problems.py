@@ -3,10 +3,11 @@
 import numpy as np
 import pandas as pd
 
-from adapterbook.report import sections
-from adapterbook.report.sections import Runs
 from adapterbook.report.tables import summary
 from adapterbook.runs import Record
+
+from .. import sections
+from ..sections import Runs
 
 NAMES = {
     "multiarith": "MultiArith",

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pandas as pd
 
-from adapterbook.report import sections
+from adapterbook.report import published
 from adapterbook.report.intervals import Estimate
-from adapterbook.report.published import published
 from adapterbook.report.style import title
 from adapterbook.runs import Record
+
+from .. import sections
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

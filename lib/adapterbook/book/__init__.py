@@ -10,8 +10,8 @@ from tempfile import TemporaryDirectory
 import yaml
 from nbformat import NotebookNode
 
+from adapterbook.book import verdicts
 from adapterbook.errors import InputError
-from adapterbook.report import claims, overview
 from adapterbook.runs import stored
 from adapterbook.runs.files import parse_yaml, read_text, write_whole
 from adapterbook.runs.places import PACKAGED, PARTS, book_root, own_folder, shipped
@@ -45,7 +45,7 @@ def _config(root: Path, notebooks: Mapping[Path, NotebookNode]) -> str:
     for file, content in ((path, config or {}), (root / "_toc.yml", parse_yaml(toc, "_toc.yml"))):
         if not isinstance(content, dict):
             raise InputError(f"{file} must hold names and values. Restore it.")
-    texts = overview.substitutions(claims.verdicts(notebooks), pages)
+    texts = verdicts.substitutions(verdicts.read(notebooks), pages)
     return yaml.safe_dump(merged(config or {}, {"parse": {"myst_substitutions": texts}}))
 
 
