@@ -213,7 +213,7 @@ def dots(
         f"{across}label": "",
         f"{across}lim": ends if upright else ends[::-1],
     }
-    return _finish([panel for panel, _ in panels], usual | settings, beside=dodged)
+    return _finish([panel for panel, _ in panels], usual | settings, beside=dodged and not upright)
 
 
 def lines(
@@ -268,7 +268,11 @@ def lines(
     panels = _panels(data, col, ax, wrap=wrap, height=height, sharey=share)
     for panel, part in panels:
         few = part.groupby(hue)[x].nunique().max() <= 20
-        marks = {"marker": "o" if few else "", "markersize": 3.5, "markeredgewidth": 0}
+        marks: dict[str, Any] = {
+            "marker": "o" if few else "",
+            "markersize": 3.5,
+            "markeredgewidth": 0,
+        }
         if "seed" in part:
             draw(panel, part, [hue, "seed"], alpha=0.25, linewidth=0.8)
         cut_short = part.loc[part[x].isna(), hue]
@@ -430,7 +434,11 @@ def heatmaps(
     axes = _grid(len(matrices), wrap, height)
     for ax, (name, rows) in zip(axes, matrices.items(), strict=True):
         plot_heatmap(
-            [[rows]] if np.isscalar(rows) else rows, label="", limits=limits, ax=ax, **each
+            [[math.nan]] if isinstance(rows, float) else rows,
+            label="",
+            limits=limits,
+            ax=ax,
+            **each,
         )
         ax.set_title(title(name), fontsize=10)
         place: Any = ax.get_subplotspec()
