@@ -8,11 +8,11 @@ import pytest
 from datasets import ClassLabel, Dataset
 from PIL import Image
 
-from adapterbook.data import fetching, prepared
+from adapterbook.data import fetching
 from adapterbook.data.cutting import identities
-from adapterbook.data.hashing import describe
 from adapterbook.data.loading import load
 from adapterbook.data.sources import ORDERS, SOURCES
+from adapterbook.data.task import describe, save_tasks
 from adapterbook.errors import InputError
 
 
@@ -180,7 +180,7 @@ def test_class_folders(root):
 
 
 def test_prepared_data_loads_by_name_and_can_be_cut(root):
-    name = prepared.save(load("generated/texts", test=True), root / "mine")
+    name = save_tasks(load("generated/texts", test=True), root / "mine")
     cut = {"test": True, "tasks": 2, "max_train": 20}
     again = load(name, folder=str(root / "mine"), **cut)
     assert describe(again) == describe(load("generated/texts", **cut))

@@ -5,12 +5,11 @@ import random
 import pytest
 from datasets import Dataset
 
-from adapterbook.data import replies, suites
+from adapterbook.data import cutting, loading, scoring
 from adapterbook.data.cutting import among
-from adapterbook.data.hashing import describe
 from adapterbook.data.loading import load
-from adapterbook.data.replies import Question
-from adapterbook.data.scoring import floor, gold, score
+from adapterbook.data.scoring import Question, floor, gold, score
+from adapterbook.data.task import describe
 
 
 @pytest.mark.parametrize(
@@ -28,25 +27,25 @@ from adapterbook.data.scoring import floor, gold, score
     ],
 )
 def test_equations(reply, value):
-    assert replies.equation(reply) == value
+    assert scoring.equation(reply) == value
 
 
 def test_no_string_of_symbols_raises_or_warns(recwarn):
     stream = random.Random(0)
     texts = ("".join(stream.choices("019.+-*/() ", k=stream.randint(1, 9))) for _ in range(3000))
-    kinds = {type(replies.equation(text)) for text in texts}
+    kinds = {type(scoring.equation(text)) for text in texts}
     assert (kinds, list(recwarn)) == ({float, type(None)}, [])
 
 
 def test_free_text():
-    assert replies.last_number("3 boxes, so 1,250.0") == 1250
-    assert replies.last_number("It is -4.") == -4
-    assert replies.last_number("no idea") is None
+    assert scoring.last_number("3 boxes, so 1,250.0") == 1250
+    assert scoring.last_number("It is -4.") == -4
+    assert scoring.last_number("no idea") is None
     reply = "Assume so. The answer is (C)"
-    assert (replies.first_letter(reply), replies.final_choice(reply)) == ("A", "C")
-    assert replies.final_choice("Not (B), so the answer is D.") == "D"
-    assert replies.final_choice("The answer is Bob's age") is None
-    assert replies.final_choice("E") == "E"
+    assert (scoring.first_letter(reply), scoring.final_choice(reply)) == ("A", "C")
+    assert scoring.final_choice("Not (B), so the answer is D.") == "D"
+    assert scoring.final_choice("The answer is Bob's age") is None
+    assert scoring.final_choice("E") == "E"
 
 
 @pytest.mark.parametrize(
@@ -62,14 +61,14 @@ def test_free_text():
     ],
 )
 def test_stated_answers(solution, reply, right):
-    asked = [Question(replies.reference(solution), "math")]
+    asked = [Question(scoring.reference(solution), "math")]
     assert score("stated_accuracy", [reply], asked) == 100 * right
 
 
 def test_sets_count_equally_and_each_has_its_marks():
     asked = [Question(a, "sums") for a in ("2", "2.0", "0.3333", "5")] + [Question("C", "choices")]
     given = ["it is 2", "2.002", "0.333", "none", "Assume (C)"]
-    assert replies.by_set("number_accuracy", given, asked) == {
+    assert scoring.by_set("number_accuracy", given, asked) == {
         "sums": {"rows": 4, "score": 50, "unparsed": 25, "floor": 50},
         "choices": {"rows": 1, "score": 100, "unparsed": 0, "floor": 100, "first_letter": 0},
     }
@@ -77,7 +76,7 @@ def test_sets_count_equally_and_each_has_its_marks():
 
 
 def test_a_suite_tests_only_what_its_training_set_lacks():
-    source, asked = suites.questions("generated/equations")
+    source, asked = loading.questions("generated/equations")
     (task,) = load("generated/equations", test=True)
     assert (task.leaked, len(task.test)) == (6, len(asked) - 6)
     assert not among(task.test, source).any()
@@ -125,4 +124,4 @@ def test_a_reworded_question_has_leaked_and_one_with_other_numbers_has_not():
     asked = [known.replace(*pair) for pair in (("pound", "of a pound"), ("2", "3"), ("2", "2.0"))]
     asked.append("A pipe of 0.33 metres is cut in 2. How long is each part?")
     rows, train = Dataset.from_dict({"text": asked}), Dataset.from_dict({"text": [known]})
-    assert suites.leaked(rows, train).tolist() == [True, False, True, False]
+    assert cutting.leaked(rows, train).tolist() == [True, False, True, False]

@@ -8,6 +8,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from adapterbook.notebooks.coto.concepts import joint_prompt
 from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
 from PIL import Image
 from safetensors.torch import load_file
@@ -15,7 +16,6 @@ from scipy.linalg import sqrtm
 
 import adapterbook as ab
 from adapterbook.data import builtin
-from adapterbook.data.concepts import joint_prompt
 from adapterbook.data.cutting import identities
 from adapterbook.data.loading import load
 from adapterbook.errors import InputError

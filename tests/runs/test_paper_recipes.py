@@ -7,8 +7,7 @@ from datasets import Dataset
 from PIL import Image
 from transformers import ViTConfig, ViTImageProcessor, ViTModel
 
-from adapterbook.data.sources import SOURCES
-from adapterbook.data.suites import SUITES
+from adapterbook.data.sources import SOURCES, SUITES
 from adapterbook.runs import Data, Lab
 from adapterbook.runs.settings import load_settings, settings_file
 from adapterbook.runs.training import train

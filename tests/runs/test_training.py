@@ -11,9 +11,8 @@ from datasets import Dataset
 from PIL import Image
 from transformers import AutoModel
 
-from adapterbook.data import prepared
 from adapterbook.data.loading import load
-from adapterbook.data.task import Task
+from adapterbook.data.task import Task, save_tasks
 from adapterbook.errors import InputError
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.training import models, predict, score, step_seconds, tiny, train
@@ -70,7 +69,7 @@ def test_regression_on_pairs_answers_in_the_units_of_the_data(tmp_path):
         return Dataset.from_dict({**texts, "label": 5000.0 + 1000 * levels})
 
     task = Task("prices", "regression", "pearson", rows(48), rows(9), rows(6))
-    data = {"name": prepared.save([task], tmp_path / "data"), "folder": str(tmp_path / "data")}
+    data = {"name": save_tasks([task], tmp_path / "data"), "folder": str(tmp_path / "data")}
     (tmp_path / "data/0-test.parquet").unlink()  # a tuning run does not need it
     outcome = train(make("roberta", data=data, steps=40, lr=0.01), tmp_path)
     assert outcome.metrics["validation"] > 95

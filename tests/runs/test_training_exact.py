@@ -10,8 +10,7 @@ from datasets import Image as ImageColumn
 from PIL import Image
 
 import adapterbook as ab
-from adapterbook.data import prepared
-from adapterbook.data.task import Task
+from adapterbook.data.task import Task, save_tasks
 from adapterbook.errors import InputError
 from adapterbook.runs.training import encoding, saved, train
 from adapterbook.runs.training.batches import plan
@@ -58,7 +57,7 @@ def test_accumulation_is_a_large_batch(model, tmp_path):
 def unequal_answers(folder):
     texts = {"text": ["a" * (9 - n) for n in range(8)], "answer": ["b" * n for n in range(8)]}
     rows = Dataset.from_dict(texts)
-    return prepared.save([Task("t", "generation", "rouge_l", rows, rows, None)], folder)
+    return save_tasks([Task("t", "generation", "rouge_l", rows, rows, None)], folder)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterbook.data.hashing import cells
-from adapterbook.data.task import Kind, Task
+from adapterbook.data.task import Kind, Task, cells
 from adapterbook.errors import InputError, unknown
 from adapterbook.report.style import title
 

@@ -10,8 +10,7 @@ import numpy as np
 
 from adapterbook.compare import arms
 from adapterbook.data.cutting import sample
-from adapterbook.data.hashing import cells
-from adapterbook.data.task import Kind, Task
+from adapterbook.data.task import Kind, Task, cells
 from adapterbook.runs.spec import Frozen
 
 #: Tasks of a sequence on which rates are tuned.

@@ -14,8 +14,7 @@ from adapterbook.compare import account, arms, demo, outputs, trials
 from adapterbook.compare.plan import FILE, Plan, Planner, Request
 from adapterbook.compare.result import Comparison
 from adapterbook.data import user
-from adapterbook.data.hashing import describe, short_hash
-from adapterbook.data.task import Task
+from adapterbook.data.task import Task, describe, short_hash
 from adapterbook.errors import InputError, unknown
 from adapterbook.runs.files import damaged, file_hash, validated
 from adapterbook.runs.launchers import refuse_launcher

@@ -10,9 +10,8 @@ from typing import Literal, Self
 
 from adapterbook.compare import arms
 from adapterbook.compare.effort import LADDER, PAPER, SMOKE, Effort, Speed, Workload, reference
-from adapterbook.data import prepared
 from adapterbook.data.cutting import sample
-from adapterbook.data.task import Task
+from adapterbook.data.task import Task, save_tasks
 from adapterbook.errors import InputError
 from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs import Data, Method, Spec, Training
@@ -90,7 +89,7 @@ class Plan(Frozen):
         used = [sample(task, None, data.max_train, data.max_eval, 0) for task in tasks]
         with TemporaryDirectory(prefix=".data-", dir=folder.folder) as draft:
             with writing(target):
-                data = data.but(name=prepared.save(used, Path(draft)), folder=str(target))
+                data = data.but(name=save_tasks(used, Path(draft)), folder=str(target))
             for path in sorted(Path(draft).iterdir()):
                 folder.put(f"data/{path.name}", path.read_bytes(), stays=False)
         return {name: spec.but(data=data) for name, spec in self.specs.items()}

@@ -15,7 +15,8 @@ VIEWS = ("plain", "inverted", "turned")
 _ROWS = 40  # for each generated class
 
 
-def _pictures(pixels: np.ndarray, labels: np.ndarray) -> Dataset:
+def pictures(pixels: np.ndarray, labels: np.ndarray) -> Dataset:
+    """Return an array of pictures, with values from 0 to 255, as rows."""
     images = []
     for picture in pixels.clip(0, 255).astype(np.uint8):
         # Uncompressed, so that the fingerprint does not depend on the machine's zlib.
@@ -34,7 +35,7 @@ def digits(view: int = 0) -> Dataset:
     ink = found.images * 255 / 16
     turned = np.rot90(ink, axes=(1, 2))[..., None]
     pixels = (ink, 255 - ink, turned * (1, 0.3, 0) + (255 - turned) * (0, 0.3, 1))[view]
-    return _pictures(pixels, found.target + CLASSES * view)
+    return pictures(pixels, found.target + CLASSES * view)
 
 
 @cache
@@ -43,19 +44,7 @@ def images() -> Dataset:
     random = np.random.RandomState(0)
     patterns = random.uniform(0, 255, (CLASSES, 2, 2, 3)).repeat(8, axis=1).repeat(8, axis=2)
     labels = np.arange(CLASSES * _ROWS) % CLASSES
-    return _pictures(patterns[labels] + random.normal(0, 40, (len(labels), 16, 16, 3)), labels)
-
-
-def concept(*, style: bool) -> Dataset:
-    """Return a few pictures of a red disc on black or, as a style, of blue and white stripes."""
-    random = np.random.RandomState(0)
-    down, across = np.mgrid[:16, :16]
-    x, y = random.uniform(6, 9, (2, 5, 1, 1))
-    if style:
-        pixels = np.where(((across + x) % 4 < 2)[..., None], (0, 60, 255), (200, 255, 255))
-    else:
-        pixels = (np.hypot(across - x, down - y) < 6)[..., None] * (255, 30, 0)
-    return _pictures(pixels + random.normal(0, 5, pixels.shape), np.zeros(len(pixels), dtype=int))
+    return pictures(patterns[labels] + random.normal(0, 40, (len(labels), 16, 16, 3)), labels)
 
 
 def texts() -> Dataset:

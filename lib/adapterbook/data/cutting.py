@@ -11,13 +11,14 @@ import pyarrow as pa
 from datasets import Dataset
 from numpy.random import RandomState
 
-from adapterbook.data.hashing import cells
-from adapterbook.data.task import Task
+from adapterbook.data.task import Task, cells
 from adapterbook.errors import InputError
 
 _INPUTS = ("image", "text", "text_pair")
 # 3.5 and 3+5 stay apart from 35, but 3,500 is 3500.
 _IGNORED = re.compile(r"(?<!\d)[\W_]|[\W_](?!\d)|,(?=\d{3}(?!\d))")
+#: Two questions with the same numbers are one if they share this much of their words.
+_ALIKE = 0.7
 
 
 def identities(rows: Dataset) -> list[tuple[str, ...]]:
@@ -77,6 +78,28 @@ def among(rows: Dataset, others: Dataset) -> np.ndarray:
 def unseen(rows: Dataset, seen: Dataset) -> Dataset:
     """Leave out the rows whose input occurs in ``seen``."""
     return take(rows, np.flatnonzero(~among(rows, seen)))
+
+
+def _parts(text: str) -> tuple[tuple[float, ...], set[str]]:
+    numbers = re.findall(r"\d+(?:\.\d+)?", text.replace(",", ""), re.ASCII)
+    return tuple(map(float, numbers)), set(re.findall(r"[^\W\d]+", text.casefold()))
+
+
+def leaked(rows: Dataset, train: Dataset) -> np.ndarray:
+    """Say of each question whether ``train`` holds it, word for word or nearly."""
+    known: dict[tuple[float, ...], list[set[str]]] = {}
+    for numbers, words in map(_parts, cells(train, "text")):
+        known.setdefault(numbers, []).append(words)
+    reworded = [
+        any(len(words & twin) >= _ALIKE * len(words | twin) for twin in known.get(numbers, ()))
+        for numbers, words in map(_parts, cells(rows, "text"))
+    ]
+    return among(rows, train) | np.array(reworded, dtype=bool)
+
+
+def unleaked(rows: Dataset, train: Dataset) -> Dataset:
+    """Leave out the questions that ``train`` holds."""
+    return take(rows, np.flatnonzero(~leaked(rows, train)))
 
 
 def of_each_set(rows: Dataset, count: int | None, seed: int) -> Dataset:

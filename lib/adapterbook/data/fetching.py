@@ -14,25 +14,13 @@ import pyarrow.parquet as pq
 from datasets import Dataset
 from huggingface_hub import cached_assets_path
 
-from adapterbook.data import cutting, replies
-from adapterbook.data.folders import IMAGES, listing, walk
-from adapterbook.data.hashing import short_hash
-from adapterbook.data.sources import Source
+from adapterbook.data import cutting, scoring
+from adapterbook.data.pixels import IMAGES
+from adapterbook.data.sources import VARIABLE, Source, listing, local_folder, walk
+from adapterbook.data.task import short_hash
 from adapterbook.errors import InputError
 
-VARIABLE = "ADAPTERBOOK_DATA"
 _SUPERNI_PROMPT = "Definition: {}\n\nNow complete the following example -"
-
-
-def local_folder(name: str) -> Path | None:
-    """Return the set's folder under ``ADAPTERBOOK_DATA``, if there is one."""
-    root = os.environ.get(VARIABLE)
-    if not root:
-        return None
-    if not Path(root).expanduser().is_dir():
-        raise InputError(f"{VARIABLE} is {root}, which is not a folder. Correct it or unset it.")
-    folder = Path(root).expanduser() / name
-    return folder if folder.is_dir() else None
 
 
 def fetch(name: str, source: Source, split: str) -> Dataset:
@@ -75,8 +63,8 @@ def task_rows(name: str, source: Source, split: str) -> Dataset:
         return found
     table = found.with_format("arrow")[:]
     rows = {ours: table[theirs].to_pylist() for ours, theirs in source.columns.items()}
-    if source.metric in replies.READERS:
-        rows["references"] = [[replies.reference(text)] for text in rows["references"]]
+    if source.metric in scoring.READERS:
+        rows["references"] = [[scoring.reference(text)] for text in rows["references"]]
         rows["group"] = [name.removeprefix("arithmetic/").removesuffix("/main")] * len(found)
     if name.startswith("superni/"):  # SAPT's prompt
         rows["instruction"] = [_SUPERNI_PROMPT.format(text) for text in rows["instruction"]]

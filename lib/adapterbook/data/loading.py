@@ -3,14 +3,26 @@
 import re
 from collections.abc import Callable
 from dataclasses import replace
+from importlib import import_module
 from pathlib import Path
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
-from adapterbook.data import builtin, concepts, cutting, prepared, suites
-from adapterbook.data.fetching import VARIABLE, class_folders, local_folder, task_rows
-from adapterbook.data.sources import ALIASES, ORDERS, SOURCES, Source, members
-from adapterbook.data.task import Kind, Task
+from adapterbook.data import builtin, cutting
+from adapterbook.data.fetching import class_folders, task_rows
+from adapterbook.data.sources import (
+    ALIASES,
+    BESIDE_NOTEBOOKS,
+    ORDERS,
+    SOURCES,
+    SUITES,
+    VARIABLE,
+    Source,
+    Suite,
+    local_folder,
+    members,
+)
+from adapterbook.data.task import PREPARED, Kind, Task, load_tasks
 from adapterbook.errors import InputError, unknown
 
 _BUILTIN: dict[str, Callable[[], Dataset]] = {
@@ -21,6 +33,7 @@ _BUILTIN: dict[str, Callable[[], Dataset]] = {
 }
 _SUMS, _VIEWS = "generated/sums", "digits/views"
 _MAX_VALIDATION = 2000
+_MOST_HELD = 500  # rows of a suite's training set, for each split that is held out
 
 
 def load(
@@ -45,10 +58,9 @@ def load(
     also occurs in the training source are left out and counted.
 
     Args:
-        name: A built-in set, one in :mod:`adapterbook.data.sources`,
-            :mod:`adapterbook.data.suites` or :mod:`adapterbook.data.concepts`, a folder of class
-            folders under ``ADAPTERBOOK_DATA``, or what :func:`adapterbook.data.prepared.save`
-            returned. Names of tasks that are answered in text may be joined by ``+``.
+        name: A built-in set, one in :mod:`adapterbook.data.sources`, a folder of class folders
+            under ``ADAPTERBOOK_DATA``, or what :func:`adapterbook.data.task.save_tasks` returned.
+            Names of tasks that are answered in text may be joined by ``+``.
         test: Whether to open the test split. Nothing else depends on this.
         folder: Where prepared data lies.
         classes: How many classes to keep.
@@ -63,10 +75,10 @@ def load(
         split_seed: Decides the validation rows and every sample.
         order_seed: Decides the order of the classes.
     """
-    if name.startswith(prepared.PREFIX):
+    if name.startswith(PREPARED):
         if folder is None:
             raise InputError(f"Say in which folder {name} was prepared.")
-        found = prepared.load(name, Path(folder), test=test)
+        found = load_tasks(name, Path(folder), test=test)
     elif name == _SUMS:
         found = [_sums(index, test, split_seed) for index in range(tasks)]
         tasks = 1
@@ -99,10 +111,11 @@ def _named(name: str, test: bool, seed: int) -> Task:
         return _benchmark(name, SOURCES[name], test, seed)
     if re.fullmatch(rf"{_SUMS}/\d+", name):
         return replace(_sums(int(name.rpartition("/")[2]), test, seed), name=name)
-    if name in suites.SUITES:
-        return suites.load(name, test, seed)
-    if concepts.holds(name):
-        return concepts.load(name, test, seed)
+    if name in SUITES:
+        return _suite(name, test, seed)
+    for module, pattern in BESIDE_NOTEBOOKS.items():
+        if re.fullmatch(pattern, name):
+            return import_module(module).load(name, test, seed)
     kind: Kind = "image_classification"
     if name in _BUILTIN:
         rows, labels = _BUILTIN[name](), tuple(map(str, range(builtin.CLASSES)))
@@ -114,7 +127,7 @@ def _named(name: str, test: bool, seed: int) -> Task:
             return _task(name, kind, "accuracy", train, held, labels, seed)
         rows, labels = class_folders(folder / "train" if (folder / "train").is_dir() else folder)
     else:
-        known = [*_BUILTIN, _SUMS, _VIEWS, *ORDERS, *SOURCES, *ALIASES, *suites.SUITES]
+        known = [*_BUILTIN, _SUMS, _VIEWS, *ORDERS, *SOURCES, *ALIASES, *SUITES]
         error = unknown("data set", name, known)
         raise InputError(f"{error} Or set {VARIABLE} to a folder that holds {name}/CLASS/IMAGE.")
     train, held = _own_test(rows, True)
@@ -172,3 +185,37 @@ def _benchmark(name: str, source: Source, test: bool, seed: int) -> Task:
         names = getattr(train.features["label"], "names", None)
         labels = tuple(names or map(str, range(cutting.label_array(train).max() + 1)))
     return _task(name, source.kind, source.metric, train, held, labels[: source.classes], seed)
+
+
+def _problems(suite: Suite, name: str, split: str) -> Dataset:
+    rows = (
+        task_rows(name, SOURCES[name], split) if name in SOURCES else builtin.problems(name, split)
+    )
+    if not suite.instruction:
+        return rows
+    return rows.add_column("instruction", [suite.instruction] * len(rows), new_fingerprint="told")
+
+
+def questions(name: str) -> tuple[Dataset, Dataset]:
+    """Return a suite's whole training set, and all its test questions, leaked or not."""
+    suite = SUITES[name]
+    tests = [_problems(suite, each, "test") for each in suite.tests]
+    return _problems(suite, suite.train, "train"), concatenate_datasets(tests)
+
+
+def _suite(name: str, test: bool, seed: int) -> Task:
+    """Load a suite. A tenth of the training set, at most 500 rows, is kept back as ``solved``.
+
+    The usual training sets hold most of some test sets. Such questions are left out of the test.
+    """
+    suite = SUITES[name]
+    source, asked = questions(name) if test else (_problems(suite, suite.train, "train"), None)
+    count = min(len(source) // 10, _MOST_HELD)
+    rest, solved = cutting.hold_out(source, count, False, seed=0)  # no seed moves it
+    train, validation = cutting.hold_out(rest, count, False, seed)
+    validation, solved = cutting.unleaked(validation, train), cutting.unleaked(solved, rest)
+    if asked is None:
+        return Task(name, "generation", suite.metric, train, validation, None)
+    clean = cutting.unleaked(asked, source)
+    left_out = len(asked) - len(clean)
+    return Task(name, "generation", suite.metric, train, validation, clean, (), left_out, solved)

@@ -6,6 +6,11 @@ import sys
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
+#: The suffixes of the image files that are read.
+IMAGES = (
+    *(".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif"),
+    *(".ppm", ".pgm", ".pbm"),
+)
 #: The values that stand for white. Sensors of 8 to 14 bits are saved in 16-bit files too.
 _WHITES = (1, 255, 1023, 4095, 16383, 65535)
 

@@ -1,10 +1,15 @@
 """Where each named data set comes from, and whom to credit."""
 
-from collections.abc import Mapping
+import os
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 
 from adapterbook.data.task import Kind
+from adapterbook.errors import InputError
 
+VARIABLE = "ADAPTERBOOK_DATA"
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
 _LLM_ADAPTERS = "https://raw.githubusercontent.com/AGI-Edgerunners/LLM-Adapters/8166572"
 _SAPT = "https://raw.githubusercontent.com/circle-hit/SAPT/52a52b9/CL_Benchmark"
 
@@ -190,7 +195,67 @@ SOURCES = {
 
 ALIASES = {"gsm8k": "gsm8k/main"}
 
+#: Modules beside the notebooks, and the names that each one's ``load(name, test, seed)`` takes.
+BESIDE_NOTEBOOKS = {
+    "adapterbook.notebooks.coto.concepts": (
+        "(dreambooth|dtd10|objects|styles)/.*|generated/(object|style)"
+    ),
+}
+
+
+@dataclass(frozen=True)
+class Suite:
+    """Word problems: one set to train on, and several to test on that count equally."""
+
+    train: str
+    tests: tuple[str, ...]
+    metric: str
+    #: What stands before each question.
+    instruction: str = ""
+
+
+_ALPACA = (
+    "Below is an instruction that describes a task. "
+    "Write a response that appropriately completes the request.\n\n### Instruction:"
+)
+_SEVEN = tuple(
+    f"arithmetic/{name}"
+    for name in ("multiarith", "gsm8k", "addsub", "aqua", "singleeq", "svamp", "mawps")
+)
+_MADE_UP = ("generated/small", "generated/large", "generated/choices")
+SUITES = {
+    "suites/equations": Suite("arithmetic/mawps", _SEVEN, "equation_accuracy"),
+    "suites/math_10k": Suite("arithmetic/math_10k", _SEVEN, "number_accuracy", _ALPACA),
+    "suites/metamath": Suite("metamathqa", ("gsm8k/main", "math"), "stated_accuracy", _ALPACA),
+    "generated/equations": Suite("generated/small", _MADE_UP, "equation_accuracy"),
+}
+
 
 def members(name: str) -> list[str]:
     """Name the sets of a sequence: one of ``ORDERS``, or names of text tasks joined by ``+``."""
     return ORDERS.get(name) or [ALIASES.get(each, each) for each in name.split("+")]
+
+
+def local_folder(name: str) -> Path | None:
+    """Return the set's folder under ``ADAPTERBOOK_DATA``, if there is one."""
+    root = os.environ.get(VARIABLE)
+    if not root:
+        return None
+    if not Path(root).expanduser().is_dir():
+        raise InputError(f"{VARIABLE} is {root}, which is not a folder. Correct it or unset it.")
+    folder = Path(root).expanduser() / name
+    return folder if folder.is_dir() else None
+
+
+def listing(folder: Path) -> list[Path]:
+    """Return a folder's own entries in order, without what systems and editors leave in it."""
+    found = (p for p in folder.iterdir() if p.name[0] != "." and p.name.lower() not in _LITTER)
+    return sorted(found)
+
+
+def walk(folder: Path, seen: frozenset[Path] = frozenset()) -> Iterator[Path]:
+    """Yield the files in a folder and in all folders below it."""
+    real = folder.resolve()
+    if not any(above.is_relative_to(real) for above in seen):  # a link may lead back up
+        for entry in listing(folder):
+            yield from walk(entry, seen | {real}) if entry.is_dir() else [entry]

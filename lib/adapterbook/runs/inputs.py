@@ -6,10 +6,8 @@ from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 
-from adapterbook.data.folders import walk
-from adapterbook.data.hashing import describe, short_hash
-from adapterbook.data.sources import members
-from adapterbook.data.task import Task
+from adapterbook.data.sources import SUITES, members, walk
+from adapterbook.data.task import Task, describe, short_hash
 from adapterbook.runs.files import file_hash, joint_hash
 from adapterbook.runs.spec import Data, Spec
 
@@ -71,8 +69,6 @@ def data_files(name: str) -> dict[str, list[Path]]:
     elif name.startswith("dtd10/"):
         parts = ["dtd10"]
     elif name.startswith("suites/"):
-        from adapterbook.data.suites import SUITES
-
         parts = [SUITES[name].train, *SUITES[name].tests] if name in SUITES else parts
     return {part: list(walk(root / part)) if (root / part).is_dir() else [] for part in parts}
 

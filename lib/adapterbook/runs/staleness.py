@@ -9,7 +9,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from adapterbook.data.hashing import short_hash
+from adapterbook.data.task import short_hash
 from adapterbook.errors import InputError
 from adapterbook.runs import inputs
 from adapterbook.runs.files import file_hash, joint_hash

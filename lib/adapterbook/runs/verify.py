@@ -68,7 +68,7 @@ def differences(old: Record, new: Record, tolerance: float) -> list[str]:
 
 def verify(store: Store, sample: int, tolerance: float, session: Session) -> list[Check]:
     """Retrain ``sample`` stored runs, picked at random, in a scratch folder."""
-    from adapterbook.data.prepared import PREFIX
+    from adapterbook.data.task import PREPARED
 
     candidates = []
     for path in store.paths():
@@ -78,7 +78,11 @@ def verify(store: Store, sample: int, tolerance: float, session: Session) -> lis
             current &= STUDIES[spec.study.name].version == spec.study.version
             current &= len(spec.runs) <= _MOST_RUNS
         # A record does not say where a user's own data lies, so such runs cannot be retrained.
-        if current and not spec.data.name.startswith(PREFIX) and (spec.device != "cuda" or gpus()):
+        if (
+            current
+            and not spec.data.name.startswith(PREPARED)
+            and (spec.device != "cuda" or gpus())
+        ):
             candidates.append((path, record))
     if not candidates:
         raise InputError("No stored run can be retrained here. Run `adapterbook run tour` first.")

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from adapterbook.data import prepared
+from adapterbook.data.task import load_tasks, save_tasks
 from adapterbook.data.user import LIMITS, Options, inspect, load, open_image
 from adapterbook.errors import InputError
 
@@ -125,7 +125,7 @@ def test_a_folder_with_litter(folder, write, tmp_path):
     tasks, summary = load(path.parent)
     assert (summary["task"], summary["labels"]) == ("image_classification", {"cat": 6, "dog": 6})
     assert list(summary["left_out"]) == ["not an image"]
-    (task,) = prepared.load(prepared.save(tasks, tmp_path / "s"), tmp_path / "s", test=True)
+    (task,) = load_tasks(save_tasks(tasks, tmp_path / "s"), tmp_path / "s", test=True)
     classes = {noise(i).tobytes(): i % 2 for i in range(12)}
     assert [classes[row["image"].tobytes()] for row in task.train] == list(task.train["label"])
 

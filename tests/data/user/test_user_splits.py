@@ -6,7 +6,7 @@ from collections import Counter
 
 import pytest
 
-from adapterbook.data import prepared
+from adapterbook.data.task import load_tasks, save_tasks
 from adapterbook.data.user import Options, inspect, load
 from adapterbook.errors import InputError
 
@@ -104,5 +104,5 @@ def test_a_sequence_of_generation_tasks_can_be_saved(write, tmp_path):
     rows = [{"prompt": f"say {i}", "response": f"I say {i}", "task": 10 - i % 2} for i in range(40)]
     tasks, _ = load(write(rows), Options(task_column="task"))
     assert [(task.name, task.kind) for task in tasks] == [("9", "generation"), ("10", "generation")]
-    name = prepared.save(tasks, tmp_path / "saved")
-    assert texts(prepared.load(name, tmp_path / "saved", test=True)) == texts(tasks)
+    name = save_tasks(tasks, tmp_path / "saved")
+    assert texts(load_tasks(name, tmp_path / "saved", test=True)) == texts(tasks)

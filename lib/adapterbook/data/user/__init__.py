@@ -7,14 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from adapterbook.data.task import Task
-from adapterbook.data.user.examples import Examples, clean
-from adapterbook.data.user.faults import LIMITS
-from adapterbook.data.user.images import open_image
+from adapterbook.data.user.examples import Examples, Part, clean, cut
 from adapterbook.data.user.infer import infer
 from adapterbook.data.user.names import SPLITS
-from adapterbook.data.user.options import Options
 from adapterbook.data.user.sources import read_source
-from adapterbook.data.user.splits import Part, cut
+from adapterbook.data.user.table import LIMITS, Options
+from adapterbook.data.user.values import open_image
 
 __all__ = ["LIMITS", "Options", "inspect", "load", "open_image"]
 

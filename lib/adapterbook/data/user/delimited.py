@@ -1,4 +1,4 @@
-"""CSV and TSV files, as spreadsheets save them."""
+"""CSV and TSV files as spreadsheets save them, and which row names their columns."""
 
 import csv
 import re
@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from itertools import chain, dropwhile, islice, zip_longest
 from pathlib import Path
 
-from adapterbook.data.user.faults import LIMITS, within
-from adapterbook.data.user.header import find_header
-from adapterbook.data.user.table import Table
+from adapterbook.data.user import names
+from adapterbook.data.user.table import LIMITS, Table, within
 from adapterbook.data.user.values import fold, is_number
 from adapterbook.errors import InputError
 
 _SAMPLE = 2_000  # rows that decide the separator and the header
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
+_TOP = 30  # rows of several cells among which a header may stand; a title fills only one
 
 
 def read_delimited(lines: list[str], path: Path, table: Table, split: str | None) -> None:
@@ -35,7 +35,7 @@ def add_sheet(rows: Iterator[list[str]], origin: str, table: Table, split: str |
     sample = list(islice(rows, _SAMPLE + (table.options.header_row or 0)))
     within("columns", max(map(len, sample), default=0), table.source)
     top = [[cell.strip() for cell in row] for row in sample]
-    start, header = find_header(top, origin, table)
+    start, header = _find_header(top, origin, table)
     table.read["header_row"] = start if header else None
     titles = _titles(header or [""] * len(top[start]))
     needed = max((i + 1 for i, name in enumerate(header) if name), default=len(titles))
@@ -122,3 +122,62 @@ def _drop_totals(table: Table) -> None:
         table.leave_out("row of totals", table.places[-1])
         for cells in (*table.columns.values(), table.places, table.splits):
             cells.pop()
+
+
+def _find_header(rows: list[list[str]], origin: str, table: Table) -> tuple[int, list[str]]:
+    """Give the index of the first row of data, and the header above it (``[]`` if none)."""
+    if (given := table.options.header_row) is not None:
+        if not any(map(any, rows[given - 1 : given] if given else rows)):
+            raise InputError(f"{origin} {given} is empty. Give another --header-row.")
+        return given, rows[given - 1] if given else []
+    votes, misfits = _votes(rows, table)
+    # Nothing below a row of plain data is the header, unless that row is a detail of an export:
+    # an empty row then sets apart a header of familiar names.
+    body = next((i for i in votes if max(votes[i]) <= 0), len(rows))
+    familiar = [i for i in votes if min(votes[i]) >= 2 and rows.index(rows[i]) == i]
+    apart = [i for i in familiar if i - 1 not in votes and i + 1 in votes]
+    heads = [i for i in votes if (i < body and sum(votes[i]) > 0) or (i in apart and i in misfits)]
+    # Under a lone name such as "text", the commas belong to the sentences.
+    if not votes or (not heads and len(rows[0]) == 1 and names.plain(rows[0][0]) in names.KNOWN):
+        raise InputError(
+            f"{table.source} has one column at most. It needs a column of inputs and one of "
+            "labels or answers, separated by commas, semicolons or tabs."
+        )
+    best = max(heads, key=lambda i: (sum(votes[i]), i if i in misfits else -i), default=min(votes))
+    if not heads and not familiar and sum(votes[best]) < 0:
+        return best, []
+    has_rival = any(i < best and len(votes[i]) >= len(votes[best]) for i in heads)
+    if not heads or (has_rival and best not in misfits and best not in apart):
+        raise InputError(
+            f"{origin} {best + 1}: is {', '.join(rows[best])[:80]!r} the header? Give the number "
+            "of the row that names the columns as --header-row, or 0 if none does."
+        )
+    return best + 1, rows[best]
+
+
+def _votes(rows: list[list[str]], table: Table) -> tuple[dict[int, list[int]], set[int]]:
+    """Say how much each cell of the top rows is a name, and which of those rows cannot be data."""
+    known = names.KNOWN | {names.plain(name) for name in table.options.columns if name}
+    distinct = {tuple(map(fold, row)) for row in rows}  # a header may be repeated
+    counts = [Counter(filter(None, column)) for column in zip_longest(*distinct)]
+
+    def shape(cell: str, column: int) -> str:
+        if counts[column][cell] > 1 or is_number(cell):
+            return "value"
+        return "long" if len(cell) > 15 else "short"
+
+    shapes = [Counter(shape(cell, i) for cell in seen.elements()) for i, seen in enumerate(counts)]
+    votes: dict[int, list[int]] = {}
+    misfits = set()
+    for index in [i for i, row in enumerate(rows) if sum(map(bool, row)) > 1][:_TOP]:
+        votes[index] = []
+        for column, cell in ((i, fold(cell)) for i, cell in enumerate(rows[index]) if fold(cell)):
+            own, usual = shape(cell, column), shapes[column]
+            is_odd = usual[own] < usual.total() / 5
+            vote = 2 * (names.plain(cell) in known) + (is_odd and own != "value")
+            votes[index].append(-2 if own == "value" and not is_odd else vote or -(len(cell) > 40))
+            if is_odd and usual["value"] > usual.total() / 2:  # among classes or numbers
+                misfits.add(index)
+        if rows[index] == list(map(str, range(len(rows[index])))):  # as pandas numbers columns
+            votes[index] = [1] * len(rows[index])
+    return votes, misfits

@@ -1,16 +1,28 @@
-"""From raw cells to examples."""
+"""From raw cells to examples, and from examples to tasks with train, validation and test rows."""
 
+import random
+from collections import Counter, defaultdict
 from dataclasses import dataclass
+from difflib import get_close_matches
 from hashlib import blake2b
 from pathlib import Path
 from typing import Any
 
 from adapterbook.data.task import Kind
-from adapterbook.data.user import images
-from adapterbook.data.user.faults import within
-from adapterbook.data.user.table import Table
-from adapterbook.data.user.values import fold, indented, labels_of, numbers_of, text_of
+from adapterbook.data.user.names import SPLITS
+from adapterbook.data.user.table import Table, within
+from adapterbook.data.user.values import (
+    fold,
+    in_order,
+    indented,
+    labels_of,
+    numbers_of,
+    prepare_image,
+    text_of,
+)
 from adapterbook.errors import InputError
+
+HELD_OUT = 0.15  # the share of validation, and of test, where the user gave none
 
 
 @dataclass
@@ -108,7 +120,146 @@ def _prepare_images(table: Table, cells: list[Any], rows: list[int]) -> dict[int
                 raise InputError(f"{where} names an image but does not hold it. Download them.")
             cell = folder / str(cell).strip().replace("\\", "/")
             where = f"{where}: {cell}"
-        cells[row], keys[row] = images.prepare(cell, where)
+        cells[row], keys[row] = prepare_image(cell, where)
         size += len(cells[row])
         within("bytes of reduced images", size, table.source)
     return keys
+
+
+@dataclass
+class Part:
+    """One task: its name, every class seen so far, and the rows of each split."""
+
+    name: str
+    labels: tuple[str, ...]
+    rows: dict[str, list[int]]
+
+
+def cut(examples: Examples) -> list[Part]:
+    """Cut examples into tasks and splits. The order of the rows does not affect the splits."""
+    table, options = examples.table, examples.table.options
+    targets = examples.fields["answer" if examples.kind == "generation" else "label"]
+    distinct = {targets[row] for row in examples.keys}
+    if examples.has_classes:
+        within("classes", len(distinct), table.source)
+    if len(distinct) == 1:
+        raise InputError(
+            f"{table.places[min(examples.keys)]} and every other row have the single "
+            f"{'class' if examples.has_classes else 'value'} {distinct.pop()!r}, which leaves "
+            "nothing to learn. Add examples of another, or give --label-column."
+        )
+    if options.tasks and options.tasks > 1:
+        order = _deal_classes(examples, options.tasks, options.seed)
+    else:
+        order = list(dict.fromkeys(examples.tasks[row] for row in examples.keys))
+        within("tasks", len(order), f"The task column of {table.source}")
+        if options.task_column and len(order) == 1:
+            raise InputError(f"Every row has the one task {order[0]!r}. Leave out --task-column.")
+        if all(name.isdecimal() for name in order):
+            order = in_order(order)
+    split_of = _assign(examples, options.seed)
+    parts = {name: Part(name, (), {split: [] for split in SPLITS}) for name in order}
+    for row, key in examples.keys.items():
+        parts[examples.tasks[row]].rows[split_of[key]].append(row)
+    if examples.has_classes:
+        _number_classes(examples, list(parts.values()))
+    return list(parts.values())
+
+
+def _deal_classes(examples: Examples, count: int, seed: int) -> list[str]:
+    if not examples.has_classes:
+        raise InputError(f"--tasks deals out classes; for {examples.kind}, give --task-column.")
+    labels = examples.fields["label"]
+    classes = in_order({labels[row] for row in examples.keys})
+    if len(classes) < 2 * count:
+        raise InputError(
+            f"{examples.table.source} has {len(classes)} classes, and --tasks {count} needs two a "
+            f"task. Give at most --tasks {len(classes) // 2}."
+        )
+    random.Random(seed).shuffle(classes)
+    task_of = {label: f"task {i * count // len(classes) + 1}" for i, label in enumerate(classes)}
+    examples.tasks = [task_of.get(label, "") for label in labels]
+    return list(dict.fromkeys(task_of.values()))
+
+
+def _number_classes(examples: Examples, parts: list[Part]) -> None:
+    labels = examples.fields["label"]
+    own = [{labels[row] for rows in part.rows.values() for row in rows} for part in parts]
+    seen: list[str] = []
+    for part, classes in zip(parts, own, strict=True):
+        new = classes.difference(seen)
+        if new and new != classes:
+            examples.table.notes.append(
+                f"The task {part.name!r} has both new and earlier classes, so all tasks share one "
+                "list of classes from the start."
+            )
+            for each in parts:
+                each.labels = tuple(in_order(set().union(*own)))
+            return
+        if len(new) == 1:
+            raise InputError(
+                f"{examples.table.places[part.rows['train'][0]]}: the task {part.name!r} "
+                f"has the single class {min(classes)!r}. Add another, or join it to a task."
+            )
+        seen += in_order(new)
+        part.labels = tuple(seen)
+
+
+def _given(examples: Examples) -> dict[bytes, str]:
+    """Fix the inputs that the user held out. A copy in an earlier split is left out."""
+    table = examples.table
+    held: dict[bytes, str] = {}
+    for split in SPLITS[1:]:
+        held |= {key: split for row, key in examples.keys.items() if table.splits[row] == split}
+    for row, key in list(examples.keys.items()):
+        if key in held and held[key] != table.splits[row]:
+            table.leave_out(f"also in the {held[key]} split", table.places[row])
+            del examples.keys[row]
+    return held
+
+
+def _assign(examples: Examples, seed: int) -> dict[bytes, str]:
+    """Give each distinct input one split, which then holds in every class and task."""
+    split_of = _given(examples)
+    given = {(examples.tasks[r], split_of[k]) for r, k in examples.keys.items() if k in split_of}
+    strata: dict[tuple[str, str], list[int]] = defaultdict(list)
+    for row in examples.keys:
+        label = examples.fields["label"][row] if examples.has_classes else ""
+        strata[examples.tasks[row], label].append(row)
+    # The smallest go first, as they have the fewest inputs to spare.
+    for (task, label), rows in sorted(strata.items(), key=lambda item: (len(item[1]), item[0])):
+        sizes = Counter(examples.keys[row] for row in rows)
+        have: Counter[str | None] = Counter()
+        for key, size in sizes.items():
+            have[split_of.get(key)] += size
+        free = [key for key in sizes if key not in split_of]
+        free.sort(key=lambda key: blake2b(str(seed).encode() + key, digest_size=8).digest())
+        wanted = [split for split in ("test", "validation") if (task, split) not in given]
+        pool = len(rows) - sum(have[split] for split in SPLITS[1:] if split not in wanted)
+        target = max(1, round(HELD_OUT * pool))
+        # An input with very many copies would swamp a held-out split, so it comes last.
+        free.sort(key=lambda key: sizes[key] <= target)
+        for index, split in enumerate(wanted):
+            spare = sum(not have[later] for later in ("train", *wanted[index + 1 :]))
+            while have[split] < target and len(free) > spare:
+                if have[split] and sizes[free[-1]] > target:
+                    break
+                key = free.pop()
+                split_of[key] = split
+                have[split] += sizes[key]
+        split_of |= dict.fromkeys(free, "train")
+        have["train"] += len(free)
+        if not all(have[split] for split in ("train", *wanted)):
+            raise _too_small(examples, task, label, rows[0], len(sizes))
+    return split_of
+
+
+def _too_small(examples: Examples, task: str, label: str, row: int, size: int) -> InputError:
+    what = f"the class {label!r}" if label else "the data"
+    others = set(examples.fields["label"]) - {label} if label else ()
+    hint = "".join(f" Is it a slip for {x!r}?" for x in get_close_matches(label, others, 1, 0.75))
+    return InputError(
+        f"{examples.table.places[row]}: {what}{f' of {task!r}' if task != 'data' else ''} is too "
+        f"small to split. It has {size} different input(s).{hint} Give it one for each of train, "
+        "validation and test that appears nowhere else, or remove it."
+    )

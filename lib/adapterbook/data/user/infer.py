@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from adapterbook.data.task import Kind
-from adapterbook.data.user import images, names
+from adapterbook.data.user import names
 from adapterbook.data.user.table import Table
 from adapterbook.data.user.values import fold, is_no_number, is_number, labels_of
 from adapterbook.errors import InputError, unknown
@@ -29,7 +29,8 @@ class Column:
         self.labels = labels_of("image" if self.holds_images else cell for cell in cells)[0]
         self.texts = [label for label in self.labels if label]
         self.distinct = len(set(self.texts))
-        self.is_image = self.holds_images or self.share(rf".*({'|'.join(images.SUFFIXES)})") > 0.9
+        suffixes = "|".join(names.IMAGE_SUFFIXES)
+        self.is_image = self.holds_images or self.share(rf".*({suffixes})") > 0.9
         few = self.texts[:500]
         words = sum(len(text.split()) + len(_UNSPACED.findall(text)) / 2 for text in few)
         self.words = words / max(len(few), 1)

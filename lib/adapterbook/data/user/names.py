@@ -2,6 +2,8 @@
 
 import re
 
+from adapterbook.data.pixels import IMAGES
+
 
 def _names(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -35,6 +37,7 @@ PAIRS = (
 )
 IDS = _names("id ids idx index uuid guid key url link date time timestamp at filename path")
 KNOWN = TARGETS | CLASSES | NUMBERS | WRITINGS | TEXTS | {"id"} | {n for p in PAIRS for n in p}
+IMAGE_SUFFIXES = (*IMAGES, ".heic", ".heif")  # the last two, to be refused by name
 SPLITS = ("train", "validation", "test")
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),

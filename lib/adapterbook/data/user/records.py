@@ -1,17 +1,143 @@
-"""From a nested record, a chat included, to a row."""
+"""Data that comes as records, chats included: JSON, JSON Lines, Parquet and hub data sets."""
 
+import json
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from adapterbook.data.user import names
-from adapterbook.data.user.table import Table
+from adapterbook.data.user.delimited import add_sheet
+from adapterbook.data.user.names import split_of
+from adapterbook.data.user.table import Table, explained, within
+from adapterbook.data.user.values import text_of
 from adapterbook.errors import InputError
 
+_DECODER = json.JSONDecoder(strict=False)  # tabs and line breaks may stand in strings
 _ASSISTANT = ("assistant", "gpt", "model")
 
 
-def add_record(record: Any, place: str, table: Table, split: str | None) -> None:
+def read_json(lines: list[str], path: Path, table: Table, split: str | None) -> None:
+    """Add a file's records to the table. Its content, not its name, tells JSON from JSON Lines."""
+    lines = ["\n" if line.startswith("//") else line for line in lines]
+    filled = [number for number, line in enumerate(lines, 1) if line.strip()]
+    table.read["format"] = "json"
+    with suppress(InputError):
+        if len(filled) > 1 and _parse(lines[filled[0] - 1], path, 1) is not None:
+            table.read["format"] = "jsonl"
+    if table.read["format"] == "jsonl":
+        within("rows", len(filled), str(path))
+        for n in filled:
+            _add_record(_parse(lines[n - 1], path, n), f"{path}, line {n}", table, split)
+        return
+    value = _parse("".join(lines), path, 1)
+    parts = {k: v for k, v in value.items() if _is_nested(v)} if isinstance(value, dict) else {}
+    if not any(map(split_of, parts)):
+        _add_all(value, f"{path}, record", table, split)
+        return
+    for name, part in parts.items():
+        if split_of(name):
+            _add_all(part, f"{path}, {name} record", table, split_of(name))
+        else:
+            table.leave_out("key that is not a split", f"{path}, {name}")
+
+
+def _is_nested(value: Any) -> bool:
+    """Whether a value holds records or columns, rather than plain cells."""
+    inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(isinstance(each, list | dict) for each in inner)
+
+
+def _parse(text: str, path: Path, line: int) -> Any:
+    try:
+        return _DECODER.decode(text.rstrip(", \n"))
+    except json.JSONDecodeError as error:
+        raise InputError(
+            f"{path}, line {line + error.lineno - 1} is not valid JSON: {error.msg} "
+            f"(column {error.colno}). Correct or remove it."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}, line {line} cannot be read as JSON: {error}.") from None
+
+
+def _add_all(value: Any, origin: str, table: Table, split: str | None) -> None:
+    records = value if isinstance(value, list) else _records(value, origin)
+    within("rows", len(records), table.source)
+    if records and all(isinstance(row, list) for row in records):
+        add_sheet(([text_of(cell) for cell in row] for row in records), origin, table, split)
+        return
+    for number, record in enumerate(records, 1):
+        _add_record(record, f"{origin} {number}", table, split)
+
+
+def _records(value: Any, origin: str) -> list[Any]:
+    """Find the records in each of the usual shapes, those that pandas writes among them."""
+    with suppress(AttributeError, TypeError, ValueError):
+        lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
+        if len(lists) == 1:
+            return lists[0]
+        if all(isinstance(inner, dict) for inner in value.values()):
+            index = dict.fromkeys(key for inner in value.values() for key in inner)
+            if all(key.isdigit() for key in index):
+                return [{name: column.get(key) for name, column in value.items()} for key in index]
+            return list(value.values())
+        if not lists and {"columns", "data"} <= value.keys():
+            return [dict(zip(map(str, value["columns"]), r, strict=True)) for r in value["data"]]
+        if not lists and all(isinstance(column, list) for column in value.values()):
+            return [dict(zip(value, r, strict=True)) for r in zip(*value.values(), strict=True)]
+    raise InputError(f"{origin}s cannot be found. Save one list of them, or columns of one length.")
+
+
+def read_parquet(path: Path, table: Table, split: str | None) -> None:
+    """Add a Parquet file's rows to the table."""
+    import pyarrow.parquet as pq
+
+    table.read["format"] = "parquet"
+    with explained(f"{path} is not a sound Parquet file", "Export it again."):
+        with pq.ParquetFile(path) as file:
+            within("rows", len(table) + file.metadata.num_rows, table.source)
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            within("bytes", sum(group.total_byte_size for group in groups), str(path))
+            rows = file.read()
+        rows.validate(full=True)
+        stored = json.loads((rows.schema.metadata or {}).get(b"huggingface", "{}"))
+        _add_arrow(rows, stored.get("info", {}).get("features", {}), f"{path}, row", table, split)
+
+
+def read_hub(source: str, table: Table) -> None:
+    """Add the rows of ``owner/name`` or ``owner/name:config`` to the table."""
+    import datasets
+
+    table.read["format"] = "hub"
+    name, _, config = source.partition(":")
+    problem = f"There is no file or folder {source!r}, and it could not be loaded from the hub"
+    with explained(problem, "Check the path, or write owner/name or owner/name:config."):
+        info = datasets.load_dataset_builder(name, config or None).info
+        within("bytes", info.download_size or 0, source)
+        within("rows", sum(part.num_examples for part in (info.splits or {}).values()), source)
+        parts = datasets.load_dataset(name, config or None)
+    for title, part in parts.items():
+        if split := split_of(title) if len(parts) > 1 else "train":
+            rows = part.with_format("arrow")[:]
+            _add_arrow(rows, part.features.to_dict(), f"{source}, {title} row", table, split)
+        else:
+            table.notes.append(f"The split {title!r}, of {len(part):,} rows, is not used.")
+
+
+def _add_arrow(
+    rows: Any, features: dict[str, Any], origin: str, table: Table, split: str | None
+) -> None:
+    kinds = {k: v for k, v in features.items() if "_type" in v and v["_type"] == "ClassLabel"}
+    classes = {column: dict(enumerate(kind["names"])) for column, kind in kinds.items()}
+    table.classes.update(classes)
+    records = (record for batch in rows.to_batches(10_000) for record in batch.to_pylist())
+    for number, record in enumerate(records, 1):
+        for column in classes.keys() & record.keys():  # the hub hides a test label as -1
+            record[column] = classes[column].get(record[column])
+        _add_record(record, f"{origin} {number}", table, split)
+
+
+def _add_record(record: Any, place: str, table: Table, split: str | None) -> None:
     """Add a record to the table. A nested key becomes the column ``outer.inner``."""
     if not isinstance(record, dict):
         raise InputError(f'{place} is not an object such as {{"text": ..., "label": ...}}.')

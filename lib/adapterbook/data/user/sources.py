@@ -1,21 +1,18 @@
 """From what the user named to a table: a file, a folder or a hub data set."""
 
+import io
 import os
 import re
 from difflib import get_close_matches
 from pathlib import Path
 
-from adapterbook.data.folders import listing
-from adapterbook.data.user import images
-from adapterbook.data.user.arrow import read_hub, read_parquet
-from adapterbook.data.user.class_folders import read_class_folders
-from adapterbook.data.user.decoding import read_lines
+import chardet
+
+from adapterbook.data.sources import listing, walk
 from adapterbook.data.user.delimited import read_delimited
-from adapterbook.data.user.faults import within
-from adapterbook.data.user.json_files import read_json
-from adapterbook.data.user.names import SPLIT_NAMES, SPLITS, plain, split_of
-from adapterbook.data.user.options import Options
-from adapterbook.data.user.table import Table
+from adapterbook.data.user.names import IMAGE_SUFFIXES, SPLIT_NAMES, SPLITS, plain, split_of
+from adapterbook.data.user.records import read_hub, read_json, read_parquet
+from adapterbook.data.user.table import Options, Table, within
 from adapterbook.data.user.values import text_of
 from adapterbook.errors import InputError
 
@@ -23,6 +20,12 @@ _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv", ".tab", ".parquet", ".pq", *_JSON)
 _PACKED = (".xlsx", ".xls", ".ods", ".numbers", ".zip", ".gz", ".tgz", ".tar", ".bz2", ".xz", ".7z")
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[\w.-]+)?", re.ASCII)
+#: What spreadsheets and editors write. Offered all, chardet finds UTF-7 and HZ in plain ASCII.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"),
+    *(f"cp{page}" for page in (850, 866, 874, 932, 949, *range(1250, 1258))),
+    *("gb18030", "big5hkscs", "euc-jp", "koi8-r", "iso8859-2", "mac-roman"),
+)
 
 
 def read_source(source: str | Path, options: Options) -> Table:
@@ -77,12 +80,12 @@ def _read_file(path: Path, table: Table, split: str | None) -> None:
     suffix = path.suffix.lower()
     if suffix in _PACKED or start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is a workbook or an archive. Save it as CSV UTF-8, or unpack it.")
-    if suffix in images.SUFFIXES:
+    if suffix in IMAGE_SUFFIXES:
         raise InputError(f"{path} is one image. Name a folder that has a folder for each class.")
     if start == b"PAR1" or suffix in (".parquet", ".pq"):
         read_parquet(path, table, split)
         return
-    lines = read_lines(path, table)
+    lines = _read_lines(path, table)
     is_json = suffix in _JSON or re.match(r'\s*(\[\s*(\{|$)|\{\s*("|$))', lines[0])
     (read_json if is_json else read_delimited)(lines, path, table, split)
 
@@ -101,7 +104,7 @@ def _read_folder(folder: Path, table: Table) -> None:
     elif len(entries) == 1 and any(entries[0].glob("*/")) and not entries[0].is_symlink():
         _read_folder(entries[0], table)  # as unpacking an archive leaves it
     else:
-        read_class_folders(folder, table)
+        _read_class_folders(folder, table)
 
 
 def _take_split_column(table: Table) -> None:
@@ -115,3 +118,79 @@ def _take_split_column(table: Table) -> None:
             table.splits = [SPLIT_NAMES.get(text) for text in texts]
             table.read["split_column"] = name
             del table.columns[name]
+
+
+def _read_lines(path: Path, table: Table) -> list[str]:
+    """Decode a file into lines. A code fence around it is blanked."""
+    data = path.read_bytes()
+    within("lines", max(data.count(b"\n"), data.count(b"\r")), str(path))
+    if (encoding := table.options.encoding) is None:
+        found = chardet.detect(
+            data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
+        )
+        encoding = found["encoding"] or "utf-8"  # it names none for control characters
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}, line {line} is not valid {encoding}. Save it as UTF-8, or give --encoding."
+        ) from None
+    table.read["encoding"] = encoding
+    if not (table.options.encoding or encoding.startswith("utf") or text.isascii()):
+        table.notes.append(f"{path} was read as {encoding}. If that is wrong, give --encoding.")
+    lines = list(io.StringIO(text.lstrip("\ufeff").rstrip(" \r\n\x1a"), newline=None))
+    if not lines:
+        raise InputError(f"{path} is empty. Export it again.")
+    is_fenced = lines[0].startswith("```") and lines[-1] == "```"
+    return ["\n", *lines[1:-1]] if is_fenced else lines
+
+
+def _read_class_folders(root: Path, table: Table) -> None:
+    """Add every image below a folder to the table, with the folder that names its class."""
+    paths: dict[Path, list[str]] = {}  # for each image, the folders on the way to it
+    for file in walk(root):
+        if file.suffix.lower() in IMAGE_SUFFIXES:
+            paths[file] = list(file.relative_to(root).parts[:-1])
+        else:
+            table.leave_out("not an image", file)
+    splits = _take_splits(paths)
+    for file in sorted(paths.keys() - splits.keys()):
+        table.leave_out("file outside the split folders", file)
+    for split in set(splits.values()):
+        own = [paths[file] for file in splits if splits[file] == split and paths[file]]
+        while own and all(len(path) > 1 and path[0] == own[0][0] for path in own):
+            for path in own:  # one folder around all classes, as in train/images/cat
+                del path[0]
+    # With a/cat, a/dog and b/cat, either level may be the classes, so both are offered.
+    nested = {tuple(paths[file][:2]) for file in splits if len(paths[file]) > 1}
+    is_shared = 1 < len({inner for _, inner in nested}) < len(nested)
+    is_doubtful = is_shared or any(split_of(outer) for outer, _ in nested)
+    levels = ("folder", "subfolder") if is_doubtful else ("folder",)
+    for file, split in splits.items():
+        if paths[file]:
+            table.add([("image", file), *zip(levels, paths[file], strict=False)], str(file), split)
+        else:
+            table.leave_out("file outside the class folders", file)
+    if not table:
+        raise InputError(
+            f"{root} has no images in class folders (cat/1.jpg, or train/cat/1.jpg), and no train "
+            "file. Folders named for splits are no classes. Sort the images so, or name a table."
+        )
+    used = {folder for file in paths for folder in file.parents}
+    for outer in {root} | {file.parent.parent for file in paths if file.parent != root}:
+        for folder in sorted(set(outer.glob("*/")) - used):
+            table.leave_out("folder that is hidden or has no images", folder)
+    table.read["format"] = "image folders"
+    table.classes.update(levels)
+
+
+def _take_splits(paths: dict[Path, list[str]]) -> dict[Path, str | None]:
+    """Find the level of folders that is named for splits, and take it out of the paths."""
+    for level in (0, 1):
+        named = {path[level]: split_of(path[level]) for path in paths.values() if path[level:]}
+        found = [split for split in named.values() if split]
+        if len(set(found)) > 1 and 2 * len(found) >= len(named):  # trains alone may be a class
+            inside = [file for file, path in paths.items() if path[level:] and named[path[level]]]
+            return {file: named[paths[file].pop(level)] for file in inside}
+    return dict.fromkeys(paths)

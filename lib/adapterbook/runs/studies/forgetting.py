@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from adapterbook.data.hashing import cells
 from adapterbook.data.loading import load
+from adapterbook.data.task import cells
 from adapterbook.errors import InputError
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training.encoding import Examples

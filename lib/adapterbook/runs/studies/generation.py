@@ -10,10 +10,10 @@ from PIL import Image
 from torch import Tensor
 
 import adapterbook as ab
-from adapterbook.data.concepts import joint_prompt
-from adapterbook.data.hashing import cells
+from adapterbook.data.task import cells
 from adapterbook.errors import InputError
 from adapterbook.methods.options import Count, Index, check
+from adapterbook.notebooks.coto.concepts import joint_prompt
 from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved

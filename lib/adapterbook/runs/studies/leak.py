@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from adapterbook.data import cutting, replies, scoring, suites
-from adapterbook.data.hashing import cells
+from adapterbook.data import cutting, loading, scoring, sources
+from adapterbook.data.task import cells
 from adapterbook.errors import InputError
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
@@ -19,20 +19,20 @@ def leak(run: Trained) -> dict[str, Any]:
     training set holds.
     """
     data = run.spec.data
-    if data.name not in suites.SUITES:
+    if data.name not in sources.SUITES:
         raise InputError(
-            f"The leak study needs one of {', '.join(suites.SUITES)}, not {data.name}."
+            f"The leak study needs one of {', '.join(sources.SUITES)}, not {data.name}."
         )
-    source, asked = suites.questions(data.name)
-    groups, leaked = np.array(list(cells(asked, "group"))), suites.leaked(asked, source)
+    source, asked = loading.questions(data.name)
+    groups, leaked = np.array(list(cells(asked, "group"))), cutting.leaked(asked, source)
     shares = {str(name): 100 * float(leaked[groups == name].mean()) for name in np.unique(groups)}
 
     (task,) = saved.tasks_of(run.spec.but(split="validation"))
-    seen = cutting.take(asked, np.flatnonzero(suites.leaked(asked, task.train)))
+    seen = cutting.take(asked, np.flatnonzero(cutting.leaked(asked, task.train)))
     if not len(seen):
         return {"shares": shares, "seen": {}}
     seen = cutting.of_each_set(seen, data.max_eval, data.split_seed)
     learner = run.reopen()
     with fastest(learner):
         answers = learner.predict(learner.encode(seen))
-    return {"shares": shares, "seen": replies.by_set(task.metric, answers, scoring.gold(seen))}
+    return {"shares": shares, "seen": scoring.by_set(task.metric, answers, scoring.gold(seen))}

@@ -12,8 +12,8 @@ from datasets import Dataset
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from adapterbook.data.hashing import cells, image_bytes
 from adapterbook.data.pixels import upright_rgb
+from adapterbook.data.task import cells, image_bytes
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Data
 

@@ -10,10 +10,9 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from adapterbook.data import replies, scoring
+from adapterbook.data import scoring
 from adapterbook.data.cutting import sample
-from adapterbook.data.hashing import describe
-from adapterbook.data.task import Task
+from adapterbook.data.task import Task, describe
 from adapterbook.errors import InputError
 from adapterbook.runs.files import writing
 from adapterbook.runs.outcome import Outcome, rounded
@@ -184,14 +183,14 @@ class _Run:
                 metrics["validation"] = evaluate(learner, self.exams["validation"])[1]
                 if (solved := self.tasks[-1].solved) is not None:
                     metrics["answer_loss"] = learner.mean_loss(learner.encode(solved))
-        elif (last := self.exams[split][-1]).metric in replies.READERS:
+        elif (last := self.exams[split][-1]).metric in scoring.READERS:
             with fastest(learner):
                 metrics["answer_loss"] = learner.mean_loss(last.examples)
         metrics |= {f"floor_{name}": floor(learner, exams) for name, exams in self.exams.items()}
         sizes = learner.sizes() | {"stored_bytes": saved.save(learner, self.workdir / "adapter")}
         found = {n: probes.PROBES[n][0](learner, self.exams[split]) for n in self.spec.probes}
-        if (last := self.exams[split][-1]).metric in replies.READERS:
-            found["sets"] = replies.by_set(last.metric, self.answers[-1], last.gold)
+        if (last := self.exams[split][-1]).metric in scoring.READERS:
+            found["sets"] = scoring.by_set(last.metric, self.answers[-1], last.gold)
         return {"metrics": metrics, "sizes": sizes, "probes": found}
 
     def _curves(self) -> dict[str, Any]:

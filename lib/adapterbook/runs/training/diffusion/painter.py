@@ -7,7 +7,7 @@ import torch
 from datasets import Dataset
 from torch import Tensor, nn
 
-from adapterbook.data.hashing import cells
+from adapterbook.data.task import cells
 from adapterbook.errors import InputError
 from adapterbook.runs.registry import GATED, METHODS
 from adapterbook.runs.spec import Spec

@@ -16,9 +16,9 @@ import numpy as np
 from datasets import Dataset
 
 from adapterbook.data import builtin, cutting
-from adapterbook.data.fetching import VARIABLE, fetch, local_folder
-from adapterbook.data.folders import IMAGES, listing
-from adapterbook.data.sources import SOURCES, Source
+from adapterbook.data.fetching import fetch
+from adapterbook.data.pixels import IMAGES
+from adapterbook.data.sources import SOURCES, VARIABLE, Source, listing, local_folder
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError, unknown
 
@@ -31,11 +31,6 @@ _TEXTURES = (
 )
 _STYLE_PICTURES = 10
 _GENERATED = {"generated/object": _PHOTO.format("disc"), "generated/style": _STYLE}
-
-
-def holds(name: str) -> bool:
-    """Say whether a name is that of a concept, or is meant to be."""
-    return name in _GENERATED or name.startswith(("dreambooth/", "dtd10/", "objects/", "styles/"))
 
 
 def load(name: str, test: bool, seed: int) -> Task:
@@ -60,7 +55,7 @@ def joint_prompt(prompts: Sequence[str]) -> str:
 def _pictures(name: str) -> tuple[Dataset, str]:
     family, _, which = name.partition("/")
     if name in _GENERATED:
-        return builtin.concept(style=which == "style"), _GENERATED[name]
+        return _generated(style=which == "style"), _GENERATED[name]
     if family == "dreambooth":
         if which not in _SUBJECTS:
             raise unknown("data set", name, [f"{family}/{each}" for each in _SUBJECTS])
@@ -82,3 +77,17 @@ def _folder(name: str) -> Dataset:
     if not (paths := [str(path) for path in files if path.suffix.lower() in IMAGES]):
         raise InputError(f"{name} has no pictures. Set {VARIABLE} to a folder with {name}/IMAGE.")
     return Dataset.from_dict({"image": paths}).cast_column("image", datasets.Image())
+
+
+def _generated(*, style: bool) -> Dataset:
+    """Return a few pictures of a red disc on black or, as a style, of blue and white stripes."""
+    random = np.random.RandomState(0)
+    down, across = np.mgrid[:16, :16]
+    x, y = random.uniform(6, 9, (2, 5, 1, 1))
+    if style:
+        pixels = np.where(((across + x) % 4 < 2)[..., None], (0, 60, 255), (200, 255, 255))
+    else:
+        pixels = (np.hypot(across - x, down - y) < 6)[..., None] * (255, 30, 0)
+    return builtin.pictures(
+        pixels + random.normal(0, 5, pixels.shape), np.zeros(len(pixels), dtype=int)
+    )
