@@ -26,6 +26,7 @@ def pictures(pixels: np.ndarray, labels: np.ndarray) -> Dataset:
     return rows.cast_column("image", datasets.Image())
 
 
+@cache
 def digits(view: int = 0) -> Dataset:
     """Return scikit-learn's 1,797 handwritten digits of 8 by 8 pixels (Alpaydin and Kaynak).
 
@@ -90,10 +91,11 @@ def problems(name: str, split: str) -> Dataset:
     group = name.removeprefix("generated/")
     cases = list(product(range(1, 8) if group == "small" else range(8, 11), range(1, 7)))
     cases = cases[:36] if split == "train" else cases[-12:]
+    mark = "?" if group == "choices" else ""
     finals = ["AB"[a % 2] if group == "choices" else str(a + b) for a, b in cases]
     return Dataset.from_dict(
         {
-            "text": [f"{a} and {b}" + "?" * (group == "choices") for a, b in cases],
+            "text": [f"{a} and {b}{mark}" for a, b in cases],
             "answer": [f"{a}+{b}" for a, b in cases],
             "references": [[final] for final in finals],
             "group": [group] * len(cases),

@@ -2,7 +2,6 @@
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -10,14 +9,13 @@ from urllib.request import urlopen
 import datasets
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from datasets import Dataset
 from huggingface_hub import cached_assets_path
 
 from adapterbook.data import cutting, scoring
 from adapterbook.data.pixels import IMAGES
 from adapterbook.data.sources import VARIABLE, Source, listing, local_folder, walk
-from adapterbook.data.task import short_hash
+from adapterbook.data.task import read_split, short_hash
 from adapterbook.errors import InputError
 
 _SUPERNI_PROMPT = "Definition: {}\n\nNow complete the following example -"
@@ -30,26 +28,28 @@ def fetch(name: str, source: Source, split: str) -> Dataset:
     error.
     """
     if folder := local_folder(name):
-        return _parquet(folder / f"{split}.parquet", source)
-    remotes: dict[str, Callable[[], Dataset]] = {}
-    if source.hub:
-        remotes[f"the Hugging Face hub ({source.hub[0]})"] = lambda: datasets.load_dataset(
-            *source.hub, split=split
-        )
-    if split in source.urls:
-        remotes[source.urls[split]] = lambda: _download(source.urls[split])
-    failures = ""
-    for place, read in remotes.items():
-        try:
-            return read()
-        except Exception as error:  # the hub's clients raise many unrelated types
-            failures += f" It could not be read from {place}: {type(error).__name__}."
-    raise InputError(
-        f"The data set {name!r} is not available.{failures} "
-        + ("Connect to that source, or set " if remotes else "It has no public source: set ")
-        + f"{VARIABLE} to a folder that holds {name}/{split}.parquet, with the columns "
-        + f"{', '.join(dict.fromkeys(source.columns.values()))}."
+        path = folder / f"{split}.parquet"
+        rows = read_split(path, "Supply it again.")
+        if missing := set(source.columns.values()) - set(rows.column_names):
+            raise InputError(f"{path} lacks the columns {', '.join(sorted(missing))}.")
+        return rows
+    problem = f"The data set {name!r} is not available."
+    columns = ", ".join(dict.fromkeys(source.columns.values()))
+    remedy = (
+        f"set {VARIABLE} to a folder that holds {name}/{split}.parquet, with the columns {columns}."
     )
+    if not source.hub and split not in source.urls:
+        raise InputError(f"{problem} It has no public source: {remedy}")
+    try:
+        if source.hub:
+            return datasets.load_dataset(*source.hub, split=split)
+        return _download(source.urls[split])
+    except Exception as error:  # the hub's clients raise many unrelated types
+        place = f"the Hugging Face hub ({source.hub[0]})" if source.hub else source.urls[split]
+        raise InputError(
+            f"{problem} It could not be read from {place}: {type(error).__name__}. "
+            f"Connect to that source, or {remedy}"
+        ) from error
 
 
 def task_rows(name: str, source: Source, split: str) -> Dataset:
@@ -70,16 +70,6 @@ def task_rows(name: str, source: Source, split: str) -> Dataset:
         rows["instruction"] = [_SUPERNI_PROMPT.format(text) for text in rows["instruction"]]
         rows["text"] = [f"Input: {text}" for text in rows["text"]]
     return Dataset(pa.table(rows), fingerprint="fetched")
-
-
-def _parquet(path: Path, source: Source) -> Dataset:
-    try:
-        rows = Dataset(pq.read_table(path), fingerprint=short_hash(str(path)))
-    except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{path} is missing or damaged. Supply it again.") from error
-    if missing := set(source.columns.values()) - set(rows.column_names):
-        raise InputError(f"{path} lacks the columns {', '.join(sorted(missing))}.")
-    return rows
 
 
 def _download(url: str) -> Dataset:

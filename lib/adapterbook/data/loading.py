@@ -116,41 +116,43 @@ def _named(name: str, test: bool, seed: int) -> Task:
     for module, pattern in BESIDE_NOTEBOOKS.items():
         if re.fullmatch(pattern, name):
             return import_module(module).load(name, test, seed)
-    kind: Kind = "image_classification"
     if name in _BUILTIN:
-        rows, labels = _BUILTIN[name](), tuple(map(str, range(builtin.CLASSES)))
-        kind = kind if "image" in rows.column_names else "text_classification"
-    elif folder := local_folder(name):
-        if (folder / "train").is_dir() and (folder / "test").is_dir():
-            train, labels = class_folders(folder / "train")
-            held = class_folders(folder / "test", labels)[0] if test else None
-            return _task(name, kind, "accuracy", train, held, labels, seed)
-        rows, labels = class_folders(folder / "train" if (folder / "train").is_dir() else folder)
-    else:
-        known = [*_BUILTIN, _SUMS, _VIEWS, *ORDERS, *SOURCES, *ALIASES, *SUITES]
-        error = unknown("data set", name, known)
-        raise InputError(f"{error} Or set {VARIABLE} to a folder that holds {name}/CLASS/IMAGE.")
-    train, held = _own_test(rows, True)
-    return _task(name, kind, "accuracy", train, held if test else None, labels, seed)
+        labels = tuple(map(str, range(builtin.CLASSES)))
+        return _unsplit(name, _BUILTIN[name](), labels, test, seed)
+    if folder := local_folder(name):
+        return _image_folder(name, folder, test, seed)
+    known = [*_BUILTIN, _SUMS, _VIEWS, *ORDERS, *SOURCES, *ALIASES, *SUITES]
+    error = unknown("data set", name, known)
+    raise InputError(f"{error} Or set {VARIABLE} to a folder that holds {name}/CLASS/IMAGE.")
+
+
+def _image_folder(name: str, folder: Path, test: bool, seed: int) -> Task:
+    has_train = (folder / "train").is_dir()
+    rows, labels = class_folders(folder / "train" if has_train else folder)
+    if not (has_train and (folder / "test").is_dir()):
+        return _unsplit(name, rows, labels, test, seed)
+    held = class_folders(folder / "test", labels)[0] if test else None
+    return _task(name, "image_classification", "accuracy", rows, held, labels, seed)
 
 
 def _sums(index: int, test: bool, seed: int) -> Task:
-    train, held = _own_test(builtin.sums(index), False)
-    name = f"sum plus {index}"
-    return _task(name, "generation", "exact_match", train, held if test else None, (), seed)
+    return _unsplit(f"sum plus {index}", builtin.sums(index), (), test, seed)
 
 
 def _view(index: int, test: bool, seed: int) -> Task:
-    train, held = _own_test(builtin.digits(index), True)
-    seen, digits = builtin.VIEWS[: index + 1], range(builtin.CLASSES)
-    labels = tuple(f"{view} {digit}" for view in seen for digit in digits)
-    kind: Kind = "image_classification"
-    return _task(seen[-1], kind, "accuracy", train, held if test else None, labels, seed)
+    seen = builtin.VIEWS[: index + 1]
+    labels = tuple(f"{view} {digit}" for view in seen for digit in range(builtin.CLASSES))
+    return _unsplit(seen[-1], builtin.digits(index), labels, test, seed)
 
 
-def _own_test(rows: Dataset, classes: bool) -> tuple[Dataset, Dataset]:
+def _unsplit(name: str, rows: Dataset, labels: tuple[str, ...], test: bool, seed: int) -> Task:
     """Cut a test split where the source has none. No seed moves it, so none can tune on it."""
-    return cutting.hold_out(rows, len(rows) // 5, classes, seed=0)
+    train, held = cutting.hold_out(rows, len(rows) // 5, bool(labels), seed=0)
+    kind: Kind = "generation"
+    if labels:
+        kind = "image_classification" if "image" in rows.column_names else "text_classification"
+    metric = "accuracy" if labels else "exact_match"
+    return _task(name, kind, metric, train, held if test else None, labels, seed)
 
 
 def _task(

@@ -93,7 +93,7 @@ def reference(solution: str) -> str:
         return solution.strip()
     if not rest.startswith("{"):
         return rest.partition("$")[0].strip()
-    depths = list(accumulate((letter == "{") - (letter == "}") for letter in rest))
+    depths = list(accumulate({"{": 1, "}": -1}.get(letter, 0) for letter in rest))
     return rest[1 : depths.index(0) if 0 in depths else None]
 
 

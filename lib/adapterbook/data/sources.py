@@ -1,4 +1,4 @@
-"""Where each named data set comes from, and whom to credit."""
+"""Where each named data set lies, on this machine or a public one, and whom to credit."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -34,9 +34,8 @@ class Source:
     classes: int | None = None
 
 
-def _images(credit: str, *hub: str, classes: int | None = None) -> Source:
-    columns = {"image": "image", "label": "label"}
-    return Source("image_classification", "accuracy", credit, columns, hub, classes=classes)
+def _images(credit: str, *hub: str, image: str = "image", label: str = "label") -> Source:
+    return Source("image_classification", "accuracy", credit, {"image": image, "label": label}, hub)
 
 
 def _glue(name: str, credit: str, *texts: str, metric: str = "accuracy") -> Source:
@@ -104,24 +103,12 @@ _PAIR = ("sentence1", "sentence2")
 _MAWPS = "Koncel-Kedziorski et al. 2016"
 
 SOURCES = {
-    "cifar100": Source(
-        "image_classification",
-        "accuracy",
-        "Krizhevsky 2009",
-        {"image": "img", "label": "fine_label"},
-        ("uoft-cs/cifar100",),
-    ),
+    "cifar100": _images("Krizhevsky 2009", "uoft-cs/cifar100", image="img", label="fine_label"),
     "gtsrb": _images("Stallkamp et al. 2011", "tanganke/gtsrb"),
     "omniglot": _images("Lake et al. 2015"),
-    "dtd10": _images("Cimpoi et al. 2014", "tanganke/dtd", classes=10),
+    "dtd10": replace(_images("Cimpoi et al. 2014", "tanganke/dtd"), classes=10),
     "dtd": _images("Cimpoi et al. 2014", "tanganke/dtd"),
-    "cifar10": Source(
-        "image_classification",
-        "accuracy",
-        "Krizhevsky 2009",
-        {"image": "img", "label": "label"},
-        ("uoft-cs/cifar10",),
-    ),
+    "cifar10": _images("Krizhevsky 2009", "uoft-cs/cifar10", image="img"),
     "resisc45": _images("Cheng et al. 2017", "tanganke/resisc45"),
     "eurosat": _images("Helber et al. 2019", "tanganke/eurosat"),
     "food101": replace(_images("Bossard et al. 2014", "ethz/food101"), test="validation"),

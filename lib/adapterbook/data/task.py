@@ -134,11 +134,13 @@ def load_tasks(name: str, folder: Path, *, test: bool) -> list[Task]:
     """
     tasks = []
     for index, entry in enumerate(_entries(name, folder / "task.json")):
-        rows = {
-            split: _read(folder / f"{index}-{split}.parquet", expected)
-            for split, expected in entry["splits"].items()
-            if test or split != "test"
-        }
+        rows = {}
+        for split, expected in entry["splits"].items():
+            if test or split != "test":
+                path = folder / f"{index}-{split}.parquet"
+                rows[split] = read_split(path, _REMEDY)
+                if digest(rows[split]) != expected:
+                    raise InputError(f"{path} has changed since it was prepared. {_REMEDY}")
         about = entry["name"], entry["kind"], entry["metric"]
         splits = rows["train"], rows["validation"], rows.get("test")
         tasks.append(Task(*about, *splits, labels=tuple(entry["labels"])))
@@ -170,15 +172,13 @@ def _write(rows: Dataset, path: Path) -> None:
     draft.replace(path)
 
 
-def _read(path: Path, expected: str) -> Dataset:
+def read_split(path: Path, remedy: str) -> Dataset:
+    """Read a Parquet file into memory, or say that it is damaged and what to do."""
     import pyarrow as pa
     import pyarrow.parquet as pq
     from datasets import Dataset
 
     try:
-        rows = Dataset(pq.read_table(path), fingerprint=expected)
+        return Dataset(pq.read_table(path), fingerprint=short_hash(str(path)))
     except (OSError, pa.ArrowException) as error:
-        raise InputError(f"{path} is missing or damaged. {_REMEDY}") from error
-    if digest(rows) != expected:
-        raise InputError(f"{path} has changed since it was prepared. {_REMEDY}")
-    return rows
+        raise InputError(f"{path} is missing or damaged. {remedy}") from error

@@ -174,10 +174,21 @@ def _votes(rows: list[list[str]], table: Table) -> tuple[dict[int, list[int]], s
         for column, cell in ((i, fold(cell)) for i, cell in enumerate(rows[index]) if fold(cell)):
             own, usual = shape(cell, column), shapes[column]
             is_odd = usual[own] < usual.total() / 5
-            vote = 2 * (names.plain(cell) in known) + (is_odd and own != "value")
-            votes[index].append(-2 if own == "value" and not is_odd else vote or -(len(cell) > 40))
+            votes[index].append(_vote(cell, own == "value", is_odd, names.plain(cell) in known))
             if is_odd and usual["value"] > usual.total() / 2:  # among classes or numbers
                 misfits.add(index)
         if rows[index] == list(map(str, range(len(rows[index])))):  # as pandas numbers columns
             votes[index] = [1] * len(rows[index])
     return votes, misfits
+
+
+def _vote(cell: str, is_value: bool, is_odd: bool, is_known: bool) -> int:
+    """Say how much one cell is a name. It is odd if few cells of its column have its shape."""
+    if is_value and not is_odd:
+        return -2
+    stands_out = is_odd and not is_value
+    if is_known:
+        return 3 if stands_out else 2
+    if stands_out:
+        return 1
+    return -1 if len(cell) > 40 else 0
