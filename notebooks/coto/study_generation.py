@@ -9,14 +9,14 @@ from PIL import Image
 from torch import Tensor
 
 import adapterbook as ab
-from adapterbook.data.concepts import joint_prompt
-from adapterbook.data.hashing import cells
+from adapterbook.data.task import cells
 from adapterbook.errors import InputError
 from adapterbook.methods.options import Count, Index, check
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.bench import Trained
 from adapterbook.runs.training.diffusion import Painter
 
+from .concepts import joint_prompt
 from .likeness import Viewer, frechet, perceptual
 
 _THUMBNAIL = 96  # pixels, at most

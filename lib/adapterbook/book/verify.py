@@ -70,7 +70,7 @@ def differences(old: Record, new: Record, tolerance: float) -> list[str]:
 
 def _can_repeat(spec: Spec) -> bool:
     """Say whether the code, the data and the device of a stored run are at hand."""
-    from adapterbook.data.prepared import PREFIX
+    from adapterbook.data.task import PREPARED
 
     for run in spec.runs or [spec]:
         method = run.method
@@ -80,7 +80,7 @@ def _can_repeat(spec: Spec) -> bool:
             return False
     if spec.study and not cells.from_key(spec.study.name, spec.study.code):
         return False
-    own_data = spec.data.name.startswith(PREFIX)  # a record does not say where that lies
+    own_data = spec.data.name.startswith(PREPARED)  # a record does not say where that lies
     return len(spec.runs) <= _MOST_RUNS and not own_data and (spec.device != "cuda" or bool(gpus()))
 
 
