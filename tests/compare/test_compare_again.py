@@ -13,7 +13,7 @@ import pytest
 import transformers
 
 from adapterbook import cli
-from adapterbook.compare import Comparison, arms, compare, effort, flow, plan, timing
+from adapterbook.compare import Comparison, arms, compare, flow, plan
 from adapterbook.data import user
 from adapterbook.errors import InputError
 from adapterbook.runs import RunsFailed, training
@@ -21,7 +21,7 @@ from adapterbook.runs.training import tiny
 
 DATA, WEIGHTS = "=größe;@日本.csv", "adapter_model.safetensors"
 ADAPTER = Path("out/adapter")
-MEASURE = timing.measure
+TIMED = plan.Machine.timed
 
 
 def write_rows(path, word="word", answer=None):
@@ -51,8 +51,8 @@ def save_model(scale=1.0):
 @pytest.fixture(autouse=True)
 def quick(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(timing, "measure", lambda *_: effort.reference("regression"))
-    monkeypatch.setattr(plan, "SMOKE", effort.SMOKE.but(trials=1, seeds=1))
+    monkeypatch.setattr(plan.Machine, "timed", lambda *_: plan.Machine.reference("regression"))
+    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(trials=1, seeds=1))
     monkeypatch.setattr(Comparison, "pictures", lambda _: {})
     write_rows(DATA)
 
@@ -125,7 +125,7 @@ def test_a_damaged_file_of_the_model_is_named(name):
     ("scale", "message"), [(float("nan"), r"model\.safetensors"), (1e38, "model outputs NaN")]
 )
 def test_a_model_that_outputs_nan_is_refused(scale, message, monkeypatch):
-    monkeypatch.setattr(timing, "measure", MEASURE)
+    monkeypatch.setattr(plan.Machine, "timed", TIMED)
     save_model(scale)
     with pytest.raises(InputError, match=message):
         again(model="model")

@@ -10,9 +10,8 @@ from scipy import stats
 
 from adapterbook.compare import arms, flow
 from adapterbook.compare.advice import advise, lead_span
-from adapterbook.compare.effort import LADDER, Workload, reference
-from adapterbook.compare.result import Comparison
-from adapterbook.compare.trials import Trials
+from adapterbook.compare.plan import LADDER, Machine, Workload
+from adapterbook.compare.result import Comparison, Trials
 from adapterbook.runs import Data, Method, Outcome, Record, Spec, Training
 from toy_book import CHECKOUT
 
@@ -94,14 +93,14 @@ def workload(kind, tokens, rows=1400, tasks=1):
 @pytest.mark.parametrize("rows", [1400, 700_000])
 def test_the_default_plan_is_bounded_whatever_the_length_and_number_of_rows(kind, tokens, rows):
     work = workload(kind, tokens, rows)
-    chosen = work.fit(LADDER[1:], reference(kind), 60 * flow.MINUTES)
+    chosen = work.fit(LADDER[1:], Machine.reference(kind), 60 * flow.MINUTES)
     assert chosen.seeds >= 3
-    assert work.seconds(chosen, reference(kind)) < 13 * 60
+    assert work.seconds(chosen, Machine.reference(kind)) < 13 * 60
 
 
 @pytest.mark.parametrize("tasks", [1, 5])
 def test_a_larger_budget_is_used_and_never_passed(tasks):
-    work, speed = workload("text_classification", 30, 10**5, tasks), reference("regression")
+    work, speed = workload("text_classification", 30, 10**5, tasks), Machine.reference("regression")
     for minutes in (5, 10, 30, 100, 500):
         assert 0.5 < work.seconds(work.fit(LADDER, speed, 60 * minutes), speed) / 60 / minutes <= 1
 

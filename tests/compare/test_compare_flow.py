@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from adapterbook import cli
-from adapterbook.compare import arms, compare, effort, plan, timing
+from adapterbook.compare import arms, compare, plan
 from adapterbook.errors import InputError
 from adapterbook.runs import training
 from adapterbook.runs.training import models, tiny
@@ -63,8 +63,8 @@ def data(tmp_path):
 @pytest.fixture(autouse=True)
 def quick(whole, monkeypatch):
     """Only the whole comparison is timed, and tries several rates."""
-    monkeypatch.setattr(timing, "measure", lambda *_: effort.reference("regression"))
-    monkeypatch.setattr(plan, "SMOKE", effort.SMOKE.but(trials=1, seeds=1))
+    monkeypatch.setattr(plan.Machine, "timed", lambda *_: plan.Machine.reference("regression"))
+    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(trials=1, seeds=1))
 
 
 @pytest.fixture
@@ -172,8 +172,8 @@ def test_an_interrupted_comparison_goes_on_with_its_plan(data, tmp_path, interce
     intercept(stop_once)
     with pytest.raises(KeyboardInterrupt):
         smoke(data, tmp_path / "out", minutes=30)
-    monkeypatch.setattr(plan, "SMOKE", effort.SMOKE.but(steps=9))
-    monkeypatch.delattr(timing, "measure")
+    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(steps=9))
+    monkeypatch.delattr(plan.Machine, "timed")
     result = smoke(data, tmp_path / "out", minutes=30)
     assert (len(keys), len(set(keys)), result.plan.effort.steps) == (5, 4, 4)
 

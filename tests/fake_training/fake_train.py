@@ -58,5 +58,7 @@ def train(spec, workdir, progress=None):
     return outcome_of(spec)
 
 
-def step_seconds(spec):
-    return 3.0
+def time_run(spec, task):
+    from adapterbook.runs.estimate import Speed
+
+    return Speed(setup=0, train=3 / spec.training.batch_size, score=0)

@@ -23,7 +23,7 @@ from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.coto import Gates
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.studies.generation import generation
-from adapterbook.runs.training import checkpoints, predict, saved, score, step_seconds, train
+from adapterbook.runs.training import checkpoints, predict, saved, score, time_run, train
 from adapterbook.runs.training.diffusion import tiny
 from adapterbook.runs.training.diffusion.loading import load_pipeline
 from adapterbook.runs.training.evaluation import Exam, evaluate
@@ -167,7 +167,7 @@ def test_bf16_trains_and_samples(model, tmp_path):
 
 
 def test_a_step_can_be_timed():
-    assert 0 < step_seconds(spec_of()) < 10
+    assert 0 < time_run(spec_of(), saved.tasks_of(spec_of())[0]).train < 10
 
 
 def test_frechet_is_the_usual_formula():

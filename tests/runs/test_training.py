@@ -15,8 +15,9 @@ from adapterbook.data import prepared
 from adapterbook.data.loading import load
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
+from adapterbook.runs.inputs import tasks_of
 from adapterbook.runs.registry import METHODS
-from adapterbook.runs.training import models, predict, score, step_seconds, tiny, train
+from adapterbook.runs.training import models, predict, score, time_run, tiny, train
 from adapterbook.runs.training.learner import Learner
 from training_specs import make, result, weights
 
@@ -205,8 +206,12 @@ def test_peak_memory_is_not_that_of_earlier_work(tmp_path):
 
 
 def test_steps_can_be_timed():
-    assert step_seconds(make("vit", "sd_lora", data={"tasks": 2}, steps=10**6)) > 0
-    assert step_seconds(make("llama", "frozen")) == 0
+    def speed(spec):
+        return time_run(spec, tasks_of(spec)[0])
+
+    assert speed(make("vit", "sd_lora", data={"tasks": 2}, steps=10**6)).train > 0
+    untrained = speed(make("llama", "frozen", steps=0))
+    assert untrained.train == 0 < untrained.score
 
 
 def test_pruning_and_spectrum(tmp_path):

@@ -1,16 +1,19 @@
 """The winner, and what to tell the user about it."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from adapterbook.compare.arms import CONTROLS
-from adapterbook.report import Estimate, paired, title
+from adapterbook.compare.arms import BASELINE, CONTROLS, phrase
+from adapterbook.report import Estimate, paired
 from adapterbook.report.intervals import LEVEL
 from adapterbook.runs import Record
 
 Finals = Mapping[str, Sequence[Record]]
 Span = tuple[float, float]
+_Z = 1.96  # standard errors on each side of a 95% interval
+_MORE = "More minutes buy more steps and seeds, which could change this."
 
 
 @dataclass(frozen=True)
@@ -32,10 +35,7 @@ def validation(record: Record) -> float:
 
 def complete(final: Finals) -> dict[str, Sequence[Record]]:
     """Keep the methods of which every seed finished."""
-    done = {
-        name: {run.outcome.status for run in runs} == {"finished"} for name, runs in final.items()
-    }
-    return {name: final[name] for name in final if done[name]}
+    return {name: runs for name, runs in final.items() if runs and all(r.finished for r in runs)}
 
 
 def winner(final: Finals) -> str | None:
@@ -46,10 +46,8 @@ def winner(final: Finals) -> str | None:
 
 def score_span(runs: Sequence[Record]) -> tuple[Estimate, Span]:
     """Return a method's test scores, and their mean's 95% interval within the metric's range."""
-    scores, least = (
-        Estimate([run.score for run in runs]),
-        -100 * (runs[0].outcome.metric == "pearson"),
-    )
+    scores = Estimate([run.score for run in runs])
+    least = -100 if runs[0].outcome.metric == "pearson" else 0
     low, high = scores.interval or (least, 100)
     return scores, (max(low, least), min(high, 100))
 
@@ -57,19 +55,29 @@ def score_span(runs: Sequence[Record]) -> tuple[Estimate, Span]:
 def lead_span(final: Finals, name: str, other: str) -> tuple[Estimate, Span]:
     """Return one method's test scores minus another's, and their mean's 95% interval.
 
-    The interval holds together with those of the other methods (Bonferroni). Accuracy moves a row
-    at a time, so a few seeds can agree exactly by chance: their spread counts as at least that of
-    such rounding.
+    The interval is widened for the number of methods (Bonferroni). Accuracy changes by whole rows,
+    so a few seeds can agree exactly by chance. Their spread is therefore taken to be at least the
+    error of rounding two scores to whole rows.
     """
     from scipy import stats
 
     lead, run = paired(final[name], final[other]), final[name][0]
     if lead.seeds < 2:
         return lead, (-100, 100)
-    rounding = 100 / scored_rows(run) / 6**0.5 * (run.outcome.metric == "accuracy")
-    critical = float(stats.t.ppf(1 - (1 - LEVEL) / 2 / (len(final) - 1), lead.seeds - 1))
-    half = critical * max(stdev(lead.values), rounding) / lead.seeds**0.5
+    spread = stdev(lead.values)
+    if run.outcome.metric == "accuracy":
+        spread = max(spread, 100 / scored_rows(run) / math.sqrt(6))
+    tail = (1 - LEVEL) / 2 / (len(final) - 1)
+    half = float(stats.t.ppf(1 - tail, lead.seeds - 1)) * spread / math.sqrt(lead.seeds)
     return lead, (fmean(lead.values) - half, fmean(lead.values) + half)
+
+
+def differences(final: Finals) -> dict[str, tuple[Estimate, Span]]:
+    """Return each finished method's lead over the baseline, if the baseline finished."""
+    done = complete(final)
+    if BASELINE not in done:
+        return {}
+    return {name: lead_span(final, name, BASELINE) for name in done if name != BASELINE}
 
 
 def spanned(estimate: Estimate, span: Span, form: str, words: str = "") -> str:
@@ -85,71 +93,78 @@ def scored_rows(record: Record) -> int:
 
 
 def luck(record: Record, score: float) -> float:
-    """Return how far other test rows could move a score: 95%, as for a share of right answers."""
+    """Return how far another sample of test rows could move a score, with 95% confidence."""
     if record.outcome.metric == "pearson":
-        return 196 * (1 - (score / 100) ** 2) / scored_rows(record) ** 0.5
-    return 1.96 * (max(score * (100 - score), 0) / scored_rows(record)) ** 0.5
+        deviation = 100 * (1 - (score / 100) ** 2)
+    else:  # as for a share of right answers
+        deviation = math.sqrt(max(score * (100 - score), 0))
+    return _Z * deviation / math.sqrt(scored_rows(record))
 
 
 def advise(final: Finals) -> Advice:
-    """Check the winner on validation data against LoRA and the frozen model, on test data."""
+    """Check the winner on validation data against the baseline and the controls, on test data."""
     done, best = complete(final), winner(final)
     if best is None:
         return Advice(None, "No method finished, so there is nothing to recommend.")
-    test = {name: fmean(run.score for run in runs) for name, runs in done.items()}
-    first = done[best][0]
+    name, baseline = phrase(best), phrase(BASELINE)
+    score, run = fmean(run.score for run in done[best]), done[best][0]
     reasons = [
-        f"{_name(best, True)} is best on validation data, and scores {test[best]:.1f} on test."
+        f"{name[0].upper()}{name[1:]} is best on validation data, and scores {score:.1f} on test."
     ]
 
-    def beats(name: str, other: str) -> bool:
-        return lead_span(final, name, other)[1][0] > 0
+    if score <= run.floor + luck(run, run.floor):
+        reasons.append(f"Always giving the same answer scores {run.floor:.1f}.")
+        reasons.append("Check the columns, or try more minutes or another model.")
+        return Advice(None, "Nothing clearly beats a constant answer.", tuple(reasons))
 
-    def ahead(name: str, other: str) -> bool:
-        return min(lead_span(final, name, other)[0].values) > 0
-
-    def tell(name: str, other: str) -> None:
-        lead = spanned(*lead_span(final, name, other), "+z.1f", "95% interval ")
-        reasons.append(f"In points, {_name(name)} minus {_name(other)} is {lead}.")
-        if ahead(name, other) and not beats(name, other):
-            reasons.append(
-                f"It leads in all {len(done[name])} seeds, but they are too few to be sure."
-            )
-
-    def advice(method: str | None, headline: str, *more: str) -> Advice:
-        return Advice(method, headline, (*reasons, *more))
-
-    more = "More minutes buy more steps and seeds, which could change this."
-    if test[best] <= first.floor + luck(first, first.floor):
-        guess = f"Always giving the same answer scores {first.floor:.1f}."
-        hint = "Check the columns, or try more minutes or another model."
-        return advice(None, "Nothing clearly beats a constant answer.", guess, hint)
     if best in CONTROLS:
-        if "lora" in done:
-            tell("lora", best)
-        if "lora" in done and beats("lora", best):
-            return advice("lora", "Validation and test data disagree: use LoRA.", more)
-        return advice(best, f"Nothing beats {_name(best)} at this budget.", more)
+        choice, headline = best, f"Nothing beats {name} at this budget."
+        if BASELINE in done:
+            reasons += _evidence(final, BASELINE, best)
+            if _beats(final, BASELINE, best):
+                choice, headline = BASELINE, f"Validation and test data disagree: use {baseline}."
+        return Advice(choice, headline, (*reasons, _MORE))
 
-    choice, headline = best, f"Use {title(best)}."
-    if "lora" not in done:
-        reasons.append("LoRA did not finish, so nothing could be checked against it.")
-    elif best != "lora":
-        tell(best, "lora")
-        if not beats(best, "lora"):
-            choice, headline = "lora", "No detectable difference: use LoRA."
-    elif not all(beats("lora", name) for name in done if name not in ("lora", *CONTROLS)):
-        headline = "No detectable difference: use LoRA."
-    if control := winner({name: done[name] for name in CONTROLS if name in done}):
-        if not ahead(choice, control) and ahead(best, control):
-            choice, headline = best, f"Use {title(best)}, though the evidence is weak."
-        tell(choice, control)
-        if not ahead(choice, control):
-            return advice(control, f"Nothing detectably beats {_name(control)}.", more)
-    return advice(choice, headline)
+    # An adapter won. It must beat the baseline, or be the baseline and beat the other adapters.
+    if BASELINE not in done:
+        reasons.append(f"{baseline} did not finish, so nothing could be checked against it.")
+        clear = True
+    elif best == BASELINE:
+        rivals = [other for other in done if other not in (BASELINE, *CONTROLS)]
+        clear = all(_beats(final, BASELINE, rival) for rival in rivals)
+    else:
+        reasons += _evidence(final, best, BASELINE)
+        clear = _beats(final, best, BASELINE)
+    if clear:
+        choice, headline = best, f"Use {name}."
+    else:
+        choice, headline = BASELINE, f"No detectable difference: use {baseline}."
+
+    # The choice must also lead the best control in every seed.
+    if control := winner({other: done[other] for other in CONTROLS if other in done}):
+        if not _always_leads(final, choice, control) and _always_leads(final, best, control):
+            choice, headline = best, f"Use {name}, though the evidence is weak."
+        reasons += _evidence(final, choice, control)
+        if not _always_leads(final, choice, control):
+            choice, headline = control, f"Nothing detectably beats {phrase(control)}."
+            reasons.append(_MORE)
+    return Advice(choice, headline, tuple(reasons))
 
 
-def _name(method: str, first: bool = False) -> str:
-    names = {"frozen": "the frozen model", "class_means": "the frozen model with class means"}
-    name = names.get(method, title(method))
-    return name[0].upper() + name[1:] if first else name
+def _beats(final: Finals, name: str, other: str) -> bool:
+    """Say whether the whole interval of a method's lead lies above zero."""
+    _, (low, _) = lead_span(final, name, other)
+    return low > 0
+
+
+def _always_leads(final: Finals, name: str, other: str) -> bool:
+    return min(paired(final[name], final[other]).values) > 0
+
+
+def _evidence(final: Finals, name: str, other: str) -> list[str]:
+    """Say how far one method leads another."""
+    lead = spanned(*lead_span(final, name, other), "+z.1f", "95% interval ")
+    lines = [f"In points, {phrase(name)} minus {phrase(other)} is {lead}."]
+    if _always_leads(final, name, other) and not _beats(final, name, other):
+        lines.append(f"It leads in all {len(final[name])} seeds, but they are too few to be sure.")
+    return lines

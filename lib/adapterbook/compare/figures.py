@@ -1,7 +1,7 @@
 """A comparison's figures. They are narrow enough for a phone, and hold none of the user's text."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from statistics import fmean
 
@@ -11,10 +11,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
-from adapterbook.compare.advice import Span, complete, score_span
-from adapterbook.compare.result import Comparison
+from adapterbook.compare.advice import Finals, Span, complete, differences, score_span
 from adapterbook.report import Estimate, colour, plot_curves, plot_tuning, title, use_style
-from adapterbook.runs import Record
+from adapterbook.runs import Record, Tuning
 
 _GREY = "#555555"
 
@@ -31,12 +30,12 @@ class Picture:
         return self.png, {"width": 440}
 
 
-def pictures(result: Comparison) -> dict[str, Picture]:
+def draw(tuned: Mapping[str, Tuning], final: Finals, metric: str) -> dict[str, Picture]:
     """Draw every figure that the finished runs allow."""
     found = {}
     with mpl.rc_context():
         use_style()
-        for name, heading, caption, draw in _figures(result):
+        for name, heading, caption, draw in _figures(tuned, final, metric):
             figure = Figure(figsize=(4.4, 3.3))
             draw(ax := figure.subplots())
             if legend := ax.get_legend():
@@ -48,8 +47,10 @@ def pictures(result: Comparison) -> dict[str, Picture]:
     return found
 
 
-def _figures(result: Comparison) -> Iterator[tuple[str, str, str, Callable[[Axes], object]]]:
-    done, score = complete(result.trials.final), f"Test {result.metric}"
+def _figures(
+    tuned: Mapping[str, Tuning], final: Finals, metric: str
+) -> Iterator[tuple[str, str, str, Callable[[Axes], object]]]:
+    done, score = complete(final), f"Test {metric}"
     if not done:
         return
     scores = {name: Estimate([run.score for run in runs]) for name, runs in done.items()}
@@ -60,7 +61,7 @@ def _figures(result: Comparison) -> Iterator[tuple[str, str, str, Callable[[Axes
         ax.axvline(floor, color=_GREY, linestyle="--", linewidth=1, label="Best constant answer")
 
     def draw_differences(ax: Axes) -> None:
-        _intervals(ax, result.differences(), "Points above LoRA, on test data")
+        _intervals(ax, differences(final), "Points above LoRA, on test data")
         ax.axvline(0, color=colour("lora"), linewidth=1)
 
     def against(label: str, cost: Callable[[Record], float]) -> Callable[[Axes], None]:
@@ -78,7 +79,7 @@ def _figures(result: Comparison) -> Iterator[tuple[str, str, str, Callable[[Axes
 
     seeds = "A dot is one seed."
     yield "scores", "Scores", f"{seeds} A line spans the mean's 95% interval.", draw_scores
-    if result.differences():
+    if differences(final):
         caption = f"{seeds} A line that crosses zero shows no detectable difference."
         yield "differences", "Differences from LoRA", caption, draw_differences
     size = against("Saved file (kB)", lambda run: run.outcome.sizes["stored_bytes"] / 1000)
@@ -91,7 +92,7 @@ def _figures(result: Comparison) -> Iterator[tuple[str, str, str, Callable[[Axes
         time,
     )
 
-    tasks = len(result.summary["sequence"])
+    tasks = "overall" in next(iter(done.values()))[0].outcome.curves
     if tasks:
         labels = {"xlabel": "Tasks learnt", "ylabel": score}
         yield (
@@ -101,7 +102,7 @@ def _figures(result: Comparison) -> Iterator[tuple[str, str, str, Callable[[Axes
             lambda ax: plot_curves(done, "overall", ax=ax).set(**labels),
         )
     if trained := {name: runs for name, runs in done.items() if runs[0].spec.training.steps}:
-        steps = result.plan.effort.steps
+        steps = next(iter(trained.values()))[0].spec.training.steps
         width = max(min(steps // 8, 50), 1)
 
         def smooth(run: Record) -> list[float | None]:
@@ -111,11 +112,11 @@ def _figures(result: Comparison) -> Iterator[tuple[str, str, str, Callable[[Axes
         caption = f"Averaged over {width} steps. " * (width > 1) + "A faint line is one seed."
         caption += f" A new task starts every {steps} steps." * bool(tasks)
         yield "loss", "Training loss", caption, lambda ax: plot_curves(trained, smooth, ax=ax)
-    if tuned := {name: t for name, t in result.trials.tuned.items() if result.trials.final[name]}:
+    if tuned := {name: t for name, t in tuned.items() if final[name]}:
         caption = "Each method's best rate, on validation data, was used for its final runs."
 
         def draw_tuning(ax: Axes) -> None:
-            plot_tuning(tuned, ax=ax).set(ylabel=f"Validation {result.metric}")
+            plot_tuning(tuned, ax=ax).set(ylabel=f"Validation {metric}")
             ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
             ax.xaxis.set_major_formatter("{x:g}")
             ax.xaxis.set_minor_formatter("")

@@ -4,34 +4,38 @@ import json
 import math
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from adapterbook.compare import account, arms, demo, outputs, trials
-from adapterbook.compare.plan import FILE, Plan, Planner, Request
-from adapterbook.compare.result import Comparison
-from adapterbook.data import user
+from adapterbook.compare import arms, outputs
+from adapterbook.compare.plan import FILE, TUNED_TASKS, Plan, Planner, Request
+from adapterbook.compare.result import Comparison, Trials
+from adapterbook.data import builtin, user
 from adapterbook.data.hashing import describe, short_hash
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError, unknown
+from adapterbook.runs import Record
 from adapterbook.runs.files import damaged, file_hash, validated
 from adapterbook.runs.launchers import refuse_launcher
 from adapterbook.runs.machine import gpus, slots
 from adapterbook.runs.parameters import check_injected, interpret
 from adapterbook.runs.places import book_root, own_folder
 from adapterbook.runs.progress import duration, in_kernel
-from adapterbook.runs.runner import Runner
+from adapterbook.runs.runner import Runner, raise_for
 from adapterbook.runs.session import Session
 from adapterbook.runs.settings import SCALES
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.store import Store
+from adapterbook.runs.tuning import tune
 from adapterbook.runs.written import Written
 
 #: The default plan is made for about so many minutes of the default model on two cores.
 MINUTES = 8
+#: The same for the demonstration, and its images of each digit.
+_DEMO_MINUTES, _DEMO_IMAGES = 2.5, 40
 
 
 def compare(
@@ -86,38 +90,43 @@ def compare(
         shown = {"text/plain": f"Scale: {scale}."}
         display(shown, raw=True, metadata={"adapterbook": {"scale": scale}})
     name, tasks, summary = _read(data, options)
-    for line in account.reading(summary):
+    for line in outputs.reading(summary):
         say(line)
 
-    kind, as_printed = tasks[0].kind, data is None and not (model or minutes or fresh)
+    kind = tasks[0].kind
     if device in (None, "auto"):
-        on_cpu = scale == "smoke" or (as_printed and scale == "cpu") or not gpus()
-        device = "cpu" if on_cpu else "cuda"
+        # The book's records of the demonstration were made on a CPU.
+        as_in_book = data is None and scale == "cpu" and not (model or minutes or fresh)
+        device = "cpu" if scale == "smoke" or as_in_book or not gpus() else "cuda"
     model, weights = _model(str(model or _default_model(tasks, scale == "smoke", out)))
     asked = {
         "data": short_hash([kind, describe(tasks)]),
         "methods": arms.choose(methods, kind, len(tasks) > 1),
-        **{"model": model, "weights": weights, "scale": scale, "minutes": minutes},
+        "model": model,
+        "weights": weights,
+        "scale": scale,
+        "minutes": minutes,
+        "device": device,
     }
-    request = validated(Request, {**asked, "device": device}, "Bad option")
+    request = validated(Request, asked, "Bad option")
     folder = _folder(data, name, request, out, results_dir)
     store = Store.open(results_dir) if data is None else Store(folder=folder / "runs")
     session = Session.current()
-    if workers is not None or (scale == "smoke" and session.workers is None):
-        session = session.but(workers=workers or 0)  # tiny runs take less than a worker's start
+    if workers is not None:
+        session = session.but(workers=workers)
+    elif scale == "smoke" and session.workers is None:
+        session = session.but(workers=0)  # tiny runs take less time than starting a worker
     runner = Runner(store, session, fresh)
 
-    plan = _plan(request, tasks, folder, runner, demo.MINUTES if data is None else MINUTES, say)
-    for line in account.planning(plan, summary, Path(model).name if weights else model):
+    plan = _plan(request, tasks, folder, runner, _DEMO_MINUTES if data is None else MINUTES, say)
+    for line in outputs.planning(plan, summary, Path(model).name if weights else model):
         say(line)
     if plan.seconds is not None:
         say(f"Estimated time: {duration(plan.seconds)} in all. If stopped, run it again to go on.")
     with Written(folder, say) as written:
         specs = plan.prepare(tasks, written)
     while True:
-        result = Comparison(
-            name, folder, summary, plan, trials.run(plan, specs, len(tasks), runner)
-        )
+        result = Comparison(name, folder, summary, plan, _train(plan, specs, len(tasks), runner))
         if session.dry_run:
             return result
         if not (lost := _lost(result, store)):
@@ -129,8 +138,44 @@ def compare(
     return result
 
 
+def _train(plan: Plan, specs: Mapping[str, Spec], tasks: int, runner: Runner) -> Trials:
+    """Tune each method, and run it at its best learning rate with every seed.
+
+    A method that fails does not stop the others.
+    """
+    trials, first_round = Trials(), True
+
+    def attempt(batch: list[Spec], stage: str = "Tuning") -> list[Record]:
+        nonlocal first_round
+        records, failed = runner.attempt(batch, stage)
+        causes = {job.spec.key: job.failure() for job in failed}
+        # If nothing works from the start, or the disk is full, no one method is at fault.
+        nothing_works = first_round and len(failed) == len(batch)
+        if nothing_works or any(cause == "disk" for _, cause in causes.values()):
+            raise_for(failed, len(batch))
+        first_round = False
+        trials.errors |= {key: message for key, (message, _) in causes.items()}
+        return [
+            r.but(outcome=r.outcome.but(status="failed")) if r.spec.key in causes else r
+            for r in records
+        ]
+
+    trained = {name: specs[name] for name in plan.rates}
+    first_tasks = TUNED_TASKS if tasks > 1 else None
+    trials.tuned = tune(attempt, trained, plan.rates, plan.effort.widen, first_tasks)
+    chosen = {name: spec for name, spec in specs.items() if name not in trained}
+    for name, tuning in trials.tuned.items():
+        if tuning.best.finished or runner.session.dry_run:
+            chosen[name] = tuning.spec
+    seeds = range(plan.effort.seeds)
+    batch = [spec.but(seed=seed, split="test") for spec in chosen.values() for seed in seeds]
+    records = attempt(batch, "Final runs")
+    trials.final = {name: [r for r in records if r.spec.method.name == name] for name in specs}
+    return trials
+
+
 def _lost(result: Comparison, store: Store) -> list[Spec]:
-    """List the runs to keep that have no sound weights. The book's own never had any here."""
+    """List the runs to keep whose weights are missing or damaged. The book ships no weights."""
     return [
         record.spec
         for place, record in result.saved.items()
@@ -150,15 +195,25 @@ def _read(data: str | Path | None, given: dict[str, Any]) -> tuple[str, list[Tas
         name = Path(os.path.abspath(data)).name.encode(errors="replace").decode()
         return name, *user.load(data, options)
     with TemporaryDirectory() as scratch:
-        tasks, summary = user.load(demo.write_digits(Path(scratch)), options)
+        tasks, summary = user.load(_write_digits(Path(scratch)), options)
         for row in summary["head"]:
             row["image"] = Path(row["image"]).relative_to(scratch).as_posix()
     return "digits", tasks, summary
 
 
+def _write_digits(folder: Path) -> Path:
+    """Write some of scikit-learn's handwritten digits as class folders, and return their root."""
+    root = folder / "digits"
+    for row in builtin.digits().with_format("arrow")[:].to_pylist():
+        (own := root / str(row["label"])).mkdir(parents=True, exist_ok=True)
+        if (count := len(list(own.iterdir()))) < _DEMO_IMAGES:
+            (own / f"{count:02}.bmp").write_bytes(row["image"]["bytes"])
+    return root
+
+
 def _default_model(tasks: list[Task], smoke: bool, out: str | Path | None) -> str:
     """Choose a model for the data, unless ``out`` has begun with the usual one for its task."""
-    usual = arms.MODELS[tasks[0].kind][smoke]
+    usual = arms.usual_model(tasks[0].kind, smoke)
     with suppress(OSError, ValueError, KeyError, TypeError):
         plan = json.loads(Path(out, FILE).expanduser().read_bytes()) if out else {}
         if plan["request"]["model"] == usual:
@@ -229,5 +284,6 @@ def _recorded(plan: Plan, tasks: list[Task], runner: Runner) -> bool:
         return False
     with TemporaryDirectory() as scratch:
         specs = plan.prepare(tasks, Written(Path(scratch), print))
-    trial = specs["lora"].but(training=specs["lora"].training.but(lr=plan.rates["lora"][0]))
+    spec, rates = specs[arms.BASELINE], plan.rates[arms.BASELINE]
+    trial = spec.but(training=spec.training.but(lr=rates[0]))
     return runner.store.locate(trial.key) is not None

@@ -1,17 +1,27 @@
-"""What a comparison leaves in its folder. The user may have added to it, or changed it."""
+"""What a comparison tells the user, and the files that it leaves in its folder.
+
+The user may have added to the folder or changed it, so every file goes through ``Written``.
+"""
 
 import codecs
 import csv
 import io
 import json
 import re
-from collections.abc import Sequence
+from base64 import b64encode
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
-from adapterbook.compare.page import report
-from adapterbook.compare.plan import ADAPTERS
-from adapterbook.compare.result import Comparison, run_in
+from jinja2 import Environment, StrictUndefined
+
+from adapterbook import __version__
+from adapterbook.compare.advice import luck, scored_rows
+from adapterbook.compare.arms import BASELINE
+from adapterbook.compare.plan import ADAPTERS, TUNED_TASKS, Plan
+from adapterbook.compare.result import SMOKE_WARNING, Comparison, run_in
 from adapterbook.data.task import Task
+from adapterbook.report import title
 from adapterbook.runs import Record
 from adapterbook.runs.files import damaged
 from adapterbook.runs.store import Store
@@ -19,7 +29,7 @@ from adapterbook.runs.written import Written
 
 #: Where a spreadsheet would start a formula. Excel splits at semicolons in some countries.
 _FORMULA = re.compile(r"^(?=[\t\r\n])|(?:^|(?<=;))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-#: The files of an adapter's folder that are ours. It counts as whole once the last is there.
+#: The files that are written in an adapter's folder. The last one marks the folder as complete.
 _ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "labels.json", "run.json")
 _PREAMBLE = """\
 from adapterbook.exits import without_tracebacks
@@ -28,6 +38,167 @@ if __name__ == "__main__":
     without_tracebacks()
 
 """
+#: The report is one file, with no scripts and nothing to fetch.
+_PAGE = """\
+<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<title>Which method for {{ result.name }}?</title>
+<link rel="icon" href="data:,">
+<style>
+:root { color-scheme: light dark; --ink: #1c1e21; --soft: #555; --ground: #fff; --panel: #f1f5f9;
+  --rule: #d5dae0; --mark: #0072b2 }
+@media (prefers-color-scheme: dark) {
+  :root { --ink: #e6e8eb; --soft: #aab1ba; --ground: #15181c; --panel: #222830; --rule: #3a424c;
+    --mark: #56b4e9 } }
+body { font: 16px/1.5 system-ui, sans-serif; color: var(--ink); background: var(--ground);
+  max-width: 62rem; margin: 0 auto; padding: 1rem; overflow-wrap: anywhere }
+h1 { font-size: 1.6rem; line-height: 1.25 }
+h2 { font-size: 1.25rem; margin: 2rem 0 .5rem }
+ul { padding-left: 1.2rem }
+.advice { background: var(--panel); border-left: 4px solid var(--mark); padding: .1rem 1rem }
+.advice h2 { margin-top: .8rem }
+.wide { overflow-x: auto }
+pre { background: var(--panel); padding: .8rem; font-size: .85rem; white-space: pre-wrap }
+@media (min-width: 62rem) { .narrow { display: none } }
+table { border-collapse: collapse; font-size: .9rem; font-variant-numeric: tabular-nums }
+th, td { border-bottom: 1px solid var(--rule); padding: .35rem .55rem; text-align: left;
+  vertical-align: top; overflow-wrap: normal }
+.scores td, .scores tbody th { white-space: nowrap }
+.scores th:first-child { position: sticky; left: 0; background: var(--ground) }
+.rows td { overflow-wrap: anywhere; min-width: 5rem }
+.figures { display: grid; gap: 1.5rem;
+  grid-template-columns: repeat(auto-fill, minmax(min(22rem, 100%), 1fr)) }
+figure { margin: 0 }
+img { width: 100%; border-radius: 4px }
+figcaption, .note { color: var(--soft); font-size: .9rem }
+</style>
+{% macro bullets(lines) %}<ul>{% for line in lines %}<li>{{ line }}</li>{% endfor %}</ul>
+{% endmacro %}
+<h1>Which method for {{ result.name }}?</h1>
+<section class="advice">
+<h2>{{ result.advice.headline }}</h2>
+<p>{{ result.advice.reasons | join(" ") }}</p>
+</section>
+
+<h2>Scores: {{ result.metric }}</h2>
+<div class="wide" tabindex="0"><table class="scores">
+<thead>
+<tr><th>method</th>{% for name in table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
+</thead>
+<tbody>
+{% for row in table.itertuples() %}
+<tr><th>{{ row[0] }}</th>{% for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}
+</tbody>
+</table></div>
+<p class="note"><b class="narrow">Scroll the table sideways for more columns.</b>
+Higher is better. Intervals cover the training seeds. Those of differences are
+paired by seed, and widened because several methods are compared (Bonferroni). So few seeds detect
+only large differences: finding none does not show that two methods are equal.
+{% if best %}
+All methods answer the same {{ rows }} test rows; other rows could move every score by about
+{{ "%.0f" % luck }} points. The best constant answer scores {{ "%.1f" % best.floor }}.
+{% endif %}
+“Trainable” counts values outside the head{{ ", in the last task" if result.summary.sequence }}.</p>
+{{ bullets(result.cautions()) }}
+
+<div class="figures">
+{% for picture, png in pictures %}
+<figure><img alt="{{ picture.heading }}" src="data:image/png;base64,{{ png }}">
+<figcaption><b>{{ picture.heading }}.</b> {{ picture.caption }}</figcaption></figure>
+{% endfor %}
+</div>
+
+{% if loading %}
+<h2>The saved adapter</h2>
+{% for place, run in result.saved.items() %}
+<p><code>{{ place }}/</code> holds {{ title(run.spec.method.name) }},
+{{ "the winner on validation data" if loop.first else "the recommended method" }}, in its best seed
+there (seed {{ run.spec.seed }}). It scores {{ "%.2f" % run.score }} on test data.</p>
+{% endfor %}
+<p>These lines, also in <code>load.py</code>, score it again and answer new inputs.</p>
+<pre><code>{{ loading }}</code></pre>
+{% endif %}
+
+<h2>What was read</h2>
+{{ bullets(reading) }}
+<div class="wide"><table class="rows">
+<tr>{% for role in result.summary.head[0] %}<th>{{ role }}</th>{% endfor %}</tr>
+{% for row in result.summary.head %}
+<tr>{% for cell in row.values() %}<td>{{ cell|string|truncate(200, true) }}</td>{% endfor %}</tr>
+{% endfor %}
+</table></div>
+
+<h2>What was trained</h2>
+{{ bullets(planning) }}
+<p class="note">The adapters change the same layers, and within a seed they see the same rows in the
+same order. Rates, the winner and the saved seed were chosen on validation data alone.
+Made by adapterbook {{ version }}.</p>
+</html>
+"""
+
+
+def _listed(items: list[str], most: int = 12) -> str:
+    if len(items) > most:
+        return f"{', '.join(items[:most])} and {len(items) - most:,} more"
+    return ", ".join(items)
+
+
+def _counted(counts: Mapping[str, int]) -> str:
+    return _listed([f"{name} ({count:,})" for name, count in counts.items()])
+
+
+def reading(summary: Mapping[str, Any]) -> list[str]:
+    """Say how the data was read."""
+    columns = ", ".join(f"{role} = {name!r}" for role, name in summary["columns"].items())
+    splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items())
+    lines = [
+        f"Task: {summary['task'].replace('_', ' ')}. Columns: {columns}.",
+        f"Rows: {summary['rows']:,} ({splits}).",
+    ]
+    if summary["labels"]:
+        lines.append(f"{len(summary['labels']):,} classes: {_counted(summary['labels'])}.")
+    if sequence := {task["name"]: sum(task["splits"].values()) for task in summary["sequence"]}:
+        lines.append(f"A sequence of {len(sequence)} tasks: {_counted(sequence)}.")
+    if summary["ignored_columns"]:
+        lines.append(f"Ignored columns: {_listed(list(map(repr, summary['ignored_columns'])))}.")
+    if summary["duplicates"]:
+        lines.append(f"Repeated inputs: {summary['duplicates']:,}. Copies share one split.")
+    for reason, found in summary["left_out"].items():
+        lines.append(f"Left out, {reason}: {found['count']:,} (first: {found['first'][0]}).")
+    return lines + [f"Note: {note}" for note in summary["notes"]]
+
+
+def planning(plan: Plan, summary: Mapping[str, Any], model: str) -> list[str]:
+    """Say what will be trained, and on how much of the data."""
+    effort, data, tasks = plan.effort, plan.specs[BASELINE].data, summary["sequence"]
+    methods = ", ".join(map(title, plan.request.methods))
+    tuning = f"{effort.trials} learning rates"
+    if effort.widen:
+        tuning = f"{effort.trials} to {effort.trials + effort.widen} learning rates"
+    if tasks:
+        tuning += f" on the first {TUNED_TASKS} tasks"
+    training = f"{effort.steps:,} steps of {effort.batch_size} rows"
+    if effort.pixels:
+        training += f", at {effort.pixels} pixels"
+    lines = [
+        f"Model: {model}, on {plan.request.device}. Methods: {methods}.",
+        f"Each method: {tuning}, then {effort.seeds} seeds at the best. "
+        f"Each {'task' if tasks else 'run'}: {training}.",
+    ]
+    sampled = []
+    for split, total in summary["splits"].items():
+        most = (data.max_train if split == "train" else data.max_eval) or total
+        used = sum(min(task["splits"][split], most) for task in tasks or [summary])
+        if used < total:
+            sampled.append(f"{used:,} of {total:,} {split} rows")
+    if sampled:
+        lines.append(f"Sampled to save time: {', '.join(sampled)}.")
+    if plan.request.scale == "smoke":
+        lines.append(SMOKE_WARNING)
+    return lines
 
 
 def write(result: Comparison, tasks: Sequence[Task], store: Store, folder: Written) -> None:
@@ -44,7 +215,7 @@ def write(result: Comparison, tasks: Sequence[Task], store: Store, folder: Writt
         lines = result.lines("Path(__file__).parent")
         folder.assume("load.py", lines.encode())
         folder.put("load.py", (_PREAMBLE + lines).encode(), stays=True)
-    folder.put("report.html", report(result).encode(errors="replace"))
+    folder.put("report.html", _report(result).encode(errors="replace"))
 
 
 def _table(result: Comparison) -> bytes:
@@ -58,7 +229,7 @@ def _table(result: Comparison) -> bytes:
 def _adapter(
     place: str, record: Record | None, labels: Sequence[str], store: Store, folder: Written
 ) -> None:
-    """Copy out a run, with its label names, if its weights are sound. Another run makes way."""
+    """Copy a run's adapter and label names to a folder, and set aside any other run's."""
     target = folder.folder / place
     if record and not store.has_weights(record.spec):
         return
@@ -76,6 +247,25 @@ def _adapter(
             content = (json.dumps(labels, indent=1) + "\n").encode()
         else:
             continue
-        if store.sealed(record.spec) is None:  # it has not been trained since hashes were kept
+        if store.sealed(record.spec) is None:  # an older release kept no hashes of these files
             folder.assume(f"{place}/{name}", content)
         folder.put(f"{place}/{name}", content, stays=False if damaged([target / name]) else None)
+
+
+def _report(result: Comparison) -> str:
+    """Return the page. Every value is escaped."""
+    jinja = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined)
+    best = result.saved.get("adapter")
+    return jinja.from_string(_PAGE).render(
+        result=result,
+        table=result.table(),
+        best=best,
+        rows=best and f"{scored_rows(best):,}",
+        luck=best and luck(best, best.score),
+        pictures=[(each, b64encode(each.png).decode()) for each in result.pictures().values()],
+        loading=result.has_adapter and result.lines(f"Path({result.folder.as_posix()!r})"),
+        reading=reading(result.summary),
+        planning=planning(result.plan, result.summary, result.plan.request.model),
+        title=title,
+        version=__version__,
+    )

@@ -2,35 +2,32 @@
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pandas as pd
 
-from adapterbook.compare import account
+from adapterbook.compare import figures
 from adapterbook.compare.advice import (
     Advice,
-    Span,
     advise,
     complete,
-    lead_span,
+    differences,
     score_span,
     spanned,
     validation,
     winner,
 )
+from adapterbook.compare.arms import BASELINE
 from adapterbook.compare.plan import Plan
-from adapterbook.compare.trials import Trials
-from adapterbook.report import Estimate, title
-from adapterbook.runs import Record, Spec
+from adapterbook.report import title
+from adapterbook.runs import Record, Spec, Tuning
 from adapterbook.runs.files import damaged
 
-if TYPE_CHECKING:
-    from adapterbook.compare.figures import Picture
-
+SMOKE_WARNING = "Smoke scale: a few steps that only check the set-up. The result means nothing."
 _LINES = """\
 from pathlib import Path
 
@@ -55,6 +52,21 @@ def run_in(adapter: Path) -> str | None:
         return Spec(**json.loads((adapter / "run.json").read_bytes())["spec"]).key
     except (OSError, ValueError, KeyError, TypeError):
         return None
+
+
+@dataclass
+class Trials:
+    """Every run of a comparison.
+
+    Attributes:
+        tuned: For each method that has a learning rate, its runs on validation data.
+        final: For each method, one run a seed. It has none if no trial gave a score.
+        errors: For each run that failed, by its key, the cause.
+    """
+
+    tuned: dict[str, Tuning] = field(default_factory=dict)
+    final: dict[str, list[Record]] = field(default_factory=dict)
+    errors: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -84,7 +96,7 @@ class Comparison:
     def advice(self) -> Advice:
         """The recommendation: its ``method``, ``headline`` and ``reasons``."""
         if self.plan.request.scale == "smoke":
-            return Advice(None, account.SMOKE)
+            return Advice(None, SMOKE_WARNING)
         return advise(self.trials.final)
 
     @property
@@ -104,7 +116,7 @@ class Comparison:
         return _METRICS.get(metric, metric)
 
     def runs(self) -> pd.DataFrame:
-        """Return one row for each method and seed. A method that got no further has one row."""
+        """Return one row for each method and seed. If tuning failed, one row shows that."""
         trials, rows = self.trials, []
         saved = {record.spec.key: place for place, record in self.saved.items()}
         for name, final in trials.final.items():
@@ -115,7 +127,7 @@ class Comparison:
                     {
                         "method": name,
                         "seed": spec.seed,
-                        "status": trials.status(run),
+                        "status": run.outcome.status,
                         "metric": outcome.metric,
                         "validation": outcome.metrics.get("validation", math.nan),
                         "test": outcome.metrics.get("test", math.nan),
@@ -135,31 +147,26 @@ class Comparison:
 
     def table(self) -> pd.DataFrame:
         """Return a table to print, with a row for each method."""
-        done, rows = complete(self.trials.final), {}
+        done, leads = complete(self.trials.final), differences(self.trials.final)
+        lead_column, rows = f"minus {title(BASELINE)}", {}
         for name, part in self.runs().groupby("method", sort=False):
             seeds = zip(part["status"], part["test"], strict=True)
             row = rows[title(str(name))] = {
                 "validation": "-",
                 "test (95% interval)": "-",
-                "minus LoRA": "-",
+                lead_column: "-",
                 "each seed": ", ".join(s if math.isnan(x) else f"{x:.1f}" for s, x in seeds),
                 "rate": f"{part['lr'].iloc[0]:g}" if name in done and part["steps"].any() else "-",
             }
             if runs := done.get(str(name)):
                 row["validation"] = f"{fmean(map(validation, runs)):.1f}"
                 row["test (95% interval)"] = spanned(*score_span(runs), "z.1f")
-                if difference := self.differences().get(str(name)):
-                    row["minus LoRA"] = spanned(*difference, "+z.1f")
+                if difference := leads.get(str(name)):
+                    row[lead_column] = spanned(*difference, "+z.1f")
                 row["trainable"] = f"{part['trainable'].mean():,.0f}"
                 row["stored kB"] = f"{part['stored_bytes'].mean() / 1000:,.0f}"
                 row["training s"] = f"{part['train_seconds'].mean():,.1f}"
         return pd.DataFrame(list(rows.values()), index=list(rows)).fillna("-")
-
-    def differences(self) -> dict[str, tuple[Estimate, Span]]:
-        """Return each method's test score minus LoRA's, seed by seed, with its interval."""
-        done = complete(final := self.trials.final)
-        others = [name for name in done if name != "lora"] if "lora" in done else []
-        return {name: lead_span(final, name, "lora") for name in others}
 
     @property
     def has_adapter(self) -> bool:
@@ -181,17 +188,15 @@ class Comparison:
         return self.lines(f"Path({folder.as_posix()!r})")
 
     def lines(self, folder: str) -> str:
-        """Return those lines, given an expression for the folder."""
+        """Return the lines of :meth:`loading`, given a Python expression for the folder."""
         row, names = self.summary["head"][0], ("instruction", "text", "text_pair")
         texts = {name: [row[name][:60]] for name in names if name in row}
         inputs = repr(texts) if texts else '{"image": [folder / "example.png"]}'
         return _LINES.format(folder=folder, score=self.saved["adapter"].score, inputs=inputs)
 
-    def pictures(self) -> "dict[str, Picture]":
+    def pictures(self) -> dict[str, figures.Picture]:
         """Draw the report's figures."""
-        from adapterbook.compare.figures import pictures
-
-        return pictures(self)
+        return figures.draw(self.trials.tuned, self.trials.final, self.metric)
 
     def cautions(self) -> list[str]:
         """List what failed, diverged, was cut short or may be badly tuned."""
@@ -204,8 +209,23 @@ class Comparison:
                     f"{title(name)} failed in {len(errors)} of {len(runs)} runs, which the same "
                     f"command will try again. {errors[0]}"
                 )
-            if diverged := sum(trials.status(run) == "diverged" for run in runs):
+            if diverged := sum(run.outcome.status == "diverged" for run in runs):
                 lines.append(f"{title(name)} diverged in {diverged} of {len(runs)} runs.")
         if edges := [title(n) for n, t in trials.tuned.items() if t.at_edge and trials.final[n]]:
             lines.append(f"The best rate was the lowest or highest tried for: {', '.join(edges)}.")
-        return lines + (account.cutting(self.saved["adapter"]) if self.winner else [])
+        if self.winner:
+            lines += _truncations(self.saved["adapter"])
+        return lines
+
+
+def _truncations(record: Record) -> list[str]:
+    """Say how many texts a final run cut short."""
+    data = record.spec.data
+    found: Any = record.outcome.data
+    limits = {"instruction": data.max_instruction_length, "answer": data.max_answer_length}
+    used = sum(found["rows"][split] for split in ("train", "validation", "test"))
+    return [
+        f"Truncated: {count:,} of {used:,} {part}s, to {limits.get(part, data.max_length)} tokens."
+        for part, count in found["truncated"].items()
+        if count
+    ]

@@ -1,67 +1,139 @@
-"""What missing runs would cost."""
+"""What runs cost, in set-up, training and scoring. Importing this loads no torch.
 
-import os
+A run's time is its :class:`Work` at some :class:`Speed`. The speed comes from the record of a like
+run, from a short timing on this machine (``training.time_run``), or from :func:`reference`.
+"""
+
 from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 from statistics import median
+from typing import Self
 
-from adapterbook.runs.machine import gpus, thread_limits
+from adapterbook.data.task import Kind
+from adapterbook.runs.inputs import tasks_of
+from adapterbook.runs.machine import gpus
 from adapterbook.runs.progress import total_steps
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.store import Store
 
 
-def _alike(spec: Spec) -> str:
-    """Name what decides the time of a step, whatever the rate, the seed and the split."""
-    training = spec.training.but(lr=1.0, head_lr=None, alpha_lr=None, steps=1)
-    study = spec.study and spec.study.but(others=())
-    return spec.but(training=training, seed=0, split="validation", probes=(), study=study).key
+@dataclass(frozen=True)
+class Work:
+    """How many examples a run trains on, repeats included, and how many it scores."""
+
+    trained: int
+    scored: int
+    #: The size of an example, as a multiple of the size that the speed was stated for.
+    size: float = 1.0
+
+
+@dataclass(frozen=True)
+class Speed:
+    """The seconds needed to set a run up, to train on one example, and to score one."""
+
+    setup: float
+    train: float
+    score: float
+
+    @classmethod
+    def of(cls, record: Record) -> Self:
+        """Read a finished run's speed. A record counts its scoring as part of its set-up."""
+        outcome, trained = record.outcome, max(_trained(record.spec), 1)
+        setup = outcome.seconds - outcome.train_seconds
+        return cls(setup=setup, train=outcome.train_seconds / trained, score=0.0)
+
+    def seconds(self, work: Work) -> float:
+        """Return the time of one run."""
+        return self.setup + work.size * (work.trained * self.train + work.scored * self.score)
+
+
+def reference(kind: Kind) -> tuple[Speed, float]:
+    """Return rough figures for a small model on one core, where nothing may be timed.
+
+    They are its speed for one token or image patch, and the seconds that a method adds to the
+    set-up if it decomposes the weights. The models are DINOv2-small, T5-small and MiniLM-L6.
+    """
+    if kind == "image_classification":
+        return Speed(setup=1.2, train=1.4e-3, score=7e-4), 2.5
+    if kind == "generation":
+        return Speed(setup=1.5, train=2.2e-3, score=1.2e-3), 6.0
+    return Speed(setup=1.0, train=1e-3, score=4.7e-4), 1.2
+
+
+def scored_examples(validation: Sequence[int], test: Sequence[int] | None = None) -> int:
+    """Count what a run scores, given each task's rows. Only a final run has test rows.
+
+    After each task, a run scores all tasks so far. A final run does that on the test rows, and
+    scores the validation rows once at its end.
+    """
+    if test is None:
+        return sum(accumulate(validation))
+    return sum(accumulate(test)) + sum(validation)
+
+
+def wall_seconds(runs: Sequence[float], workers: int) -> float:
+    """Return how long some workers need for runs that take these times."""
+    idle = (1 - 1 / workers) / 2  # the share of the last run for which the other workers wait
+    return max(max(runs), sum(runs) / workers + idle * max(runs))
 
 
 def estimate(specs: Sequence[Spec], store: Store, measure: bool = True) -> list[float | str]:
     """Return the seconds that each run should take, or why that is not known.
 
     The time comes from records of like runs. Where there are none and ``measure`` is set, a few
-    steps are timed and thrown away; that figure leaves out loading and evaluation.
+    steps are timed and thrown away.
     """
-    seen: dict[str, list[Record]] = {}
+    recorded: dict[str, list[Record]] = {}
     for record in map(Record.read, store.paths() if specs else ()):
-        seen.setdefault(_alike(record.spec), []).append(record)
-    timed: dict[str, float | str] = {}
+        if record.finished:
+            recorded.setdefault(_alike(record.spec), []).append(record)
+    timings: dict[tuple[str, bool], tuple[Speed, int] | str] = {}
     costs: list[float | str] = []
     for spec in specs:
-        kind, steps = _alike(spec), total_steps(spec)
-        like = [
-            record
-            for record in seen.get(kind, ())
-            if record.outcome.status == "finished" and (total_steps(record.spec) or not steps)
-        ]
+        key, trained = _alike(spec), _trained(spec)
+        like = [run for run in recorded.get(key, ()) if _trained(run.spec) or not trained]
         if like:
-            costs.append(median(_scaled(record, steps) for record in like))
-            continue
-        if kind not in timed:
-            quick = measure and not spec.study
-            timed[kind] = _time_step(spec) if quick else "no like run is on record"
-        step = timed[kind]
-        costs.append(step if isinstance(step, str) else step * steps)
+            costs.append(median(Speed.of(run).seconds(Work(trained, scored=0)) for run in like))
+        elif spec.study or not measure:
+            costs.append("no like run is on record")
+        else:
+            case = key, trained > 0  # a run of no steps tells nothing about the time of a step
+            if case not in timings:
+                timings[case] = _time(spec)
+            timing = timings[case]
+            costs.append(timing if isinstance(timing, str) else _seconds(spec, *timing))
     return costs
 
 
-def _scaled(record: Record, steps: int) -> float:
-    outcome = record.outcome
-    training = outcome.train_seconds * steps / max(total_steps(record.spec), 1)
-    return outcome.seconds - outcome.train_seconds + training
+def _trained(spec: Spec) -> int:
+    return total_steps(spec) * spec.training.batch_size
 
 
-def _time_step(spec: Spec) -> float | str:
+def _alike(spec: Spec) -> str:
+    """Name what decides a run's speed, whatever its learning rate, seed and split."""
+    training = spec.training.but(lr=1.0, head_lr=None, alpha_lr=None, steps=1)
+    study = spec.study and spec.study.but(others=())
+    return spec.but(training=training, seed=0, split="validation", probes=(), study=study).key
+
+
+def _time(spec: Spec) -> tuple[Speed, int] | str:
+    """Return a run's speed on its first task and that task's validation rows, or the obstacle."""
     if spec.device == "cuda" and not gpus():
         return "there is no GPU here to time it on"
-    if not spec.training.steps:
-        return 0.0
-    os.environ.update(thread_limits())  # as in a worker
-    from adapterbook.runs.training import step_seconds
+    from adapterbook.runs.training import time_run
 
     try:
-        return step_seconds(spec)
+        (task,) = tasks_of(spec.but(split="validation", data=spec.data.but(first_tasks=1)))
+        return time_run(spec, task), len(task.validation)
     except Exception as error:  # a listing is still of use without this run's model or data
         return " ".join(str(error).split()) or type(error).__name__
+
+
+def _seconds(spec: Spec, speed: Speed, rows: int) -> float:
+    """Price a run as though every task had this many validation rows, and as many test rows."""
+    tasks = total_steps(spec.but(training=spec.training.but(steps=1)))
+    splits = [rows * tasks] if spec.data.final_only else [rows] * tasks
+    scored = scored_examples(splits, splits if spec.split == "test" else None)
+    return speed.seconds(Work(_trained(spec), scored))

@@ -1,6 +1,7 @@
 """The one training path. Importing this loads torch."""
 
-from adapterbook.runs.training.run import step_seconds, train
+from adapterbook.runs.training.run import train
 from adapterbook.runs.training.saved import predict, score
+from adapterbook.runs.training.timing import time_run, time_setup
 
-__all__ = ["predict", "score", "step_seconds", "train"]
+__all__ = ["predict", "score", "time_run", "time_setup", "train"]

@@ -26,7 +26,6 @@ from adapterbook.runs.training.learner import Diverged, Problem
 from adapterbook.runs.training.trainer import fit
 
 Progress = Callable[[int, int], None]
-_TIMED_STEPS = 4
 
 
 def train(spec: Spec, workdir: Path, progress: Progress | None = None) -> Outcome:
@@ -39,30 +38,6 @@ def train(spec: Spec, workdir: Path, progress: Progress | None = None) -> Outcom
     """
     with process.quiet(), process.PeakMemory(process.join(spec.device)) as memory:
         return _Run(spec, Path(workdir), progress or (lambda done, total: None), memory).finish()
-
-
-def step_seconds(spec: Spec) -> float:
-    """Time a few real steps of a run's first task, and return the seconds that one takes.
-
-    The cost of encoding the training rows, which is most of a frozen run, is spread over the steps.
-    """
-    with process.quiet():
-        adapting.check(spec)
-        (task,) = saved.tasks_of(spec.but(split="validation", data=spec.data.but(first_tasks=1)))
-        short = spec.but(training=spec.training.but(steps=1 + _TIMED_STEPS))
-        learner = saved.learner_for(short, Problem.of([task]))
-        if not (spec.training.steps and learner.steps):
-            return 0.0
-        few = sample(task, None, _TIMED_STEPS * spec.training.batch_size, None, 0).train
-        start = time.perf_counter()
-        examples = learner.encode(few)
-        encoding = (time.perf_counter() - start) * len(task.train) / len(few)
-        ends: list[float] = []
-        try:
-            fit(learner, examples, lambda *_: ends.append(time.perf_counter()))
-        except Diverged:
-            ends = ends if len(ends) > 1 else [start, time.perf_counter()]
-        return (ends[-1] - ends[0]) / (len(ends) - 1) + encoding / spec.training.steps
 
 
 def _check_tasks(spec: Spec, tasks: list[Task], splits: list[str]) -> None:
