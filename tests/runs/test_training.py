@@ -210,6 +210,7 @@ def test_steps_can_be_timed():
         return time_run(spec, tasks_of(spec)[0])
 
     assert speed(make("vit", "sd_lora", data={"tasks": 2}, steps=10**6)).train > 0
+    assert speed(make("vit", "aper", data={"tasks": 2})).score > 0  # it needs its class means
     untrained = speed(make("llama", "frozen", steps=0))
     assert untrained.train == 0 < untrained.score
 

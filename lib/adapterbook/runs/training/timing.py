@@ -17,7 +17,7 @@ from adapterbook.runs.machine import thread_limits
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, process, saved
 from adapterbook.runs.training.encoding import Examples
-from adapterbook.runs.training.learner import Diverged, Learner, Problem
+from adapterbook.runs.training.learner import Diverged, Problem
 from adapterbook.runs.training.trainer import fit
 
 _POOL = 200  # rows from which typical ones are picked
@@ -31,15 +31,17 @@ def time_run(spec: Spec, task: Task) -> Speed:
     """Return a run's speed on a task, for an example of mean length."""
     rates = {"lr": _LEARNING_RATE, "head_lr": None, "alpha_lr": None, "router_lr": None}
     steps = 1 + _STEPS if spec.training.steps else 0
+    short = spec.but(training=spec.training.but(steps=steps, **rates))
     with _as_a_worker():
-        learner, setup = _set_up(spec.but(training=spec.training.but(steps=steps, **rates)), task)
+        adapting.check(spec)
         try:
-            encode, train, score = _example_seconds(learner, task)
+            encode, train, score = _example_seconds(short, task)
         except Diverged:
             raise InputError(
                 f"{spec.model} outputs NaN or infinity before any training. "
                 "Restore its weights and config.json, or choose another model."
             ) from None
+    setup = time_setup(short, task)  # only now, when the model is downloaded and its code imported
     # Each training row is encoded once, which is most of the work on a frozen model.
     encoding = encode * min(len(task.train), spec.data.max_train or len(task.train))
     if not steps:
@@ -51,7 +53,9 @@ def time_run(spec: Spec, task: Task) -> Speed:
 def time_setup(spec: Spec, task: Task) -> float:
     """Return only the seconds that it takes to set a run up."""
     with _as_a_worker():
-        return _set_up(spec, task)[1]
+        start = _now()
+        saved.learner_for(spec, Problem.of([task]))
+        return _now() - start + _OVERHEAD
 
 
 @contextmanager
@@ -74,19 +78,12 @@ def _now() -> float:
     return time.perf_counter()
 
 
-def _set_up(spec: Spec, task: Task) -> tuple[Learner, float]:
-    adapting.check(spec)
-    start = _now()
-    learner = saved.learner_for(spec, Problem.of([task]))
-    return learner, _now() - start + _OVERHEAD
-
-
-def _example_seconds(learner: Learner, task: Task) -> tuple[float, float, float]:
+def _example_seconds(spec: Spec, task: Task) -> tuple[float, float, float]:
     """Return the seconds to encode an example of mean length, to train on it, and to score it.
 
     A run batches rows of like length together, so the rows timed here are all near the mean.
     """
-    batch_size = learner.spec.training.batch_size
+    learner, batch_size = saved.learner_for(spec, Problem.of([task])), spec.training.batch_size
     pool = sample(task, None, _POOL, None, 0).train
     start = _now()
     examples = learner.encode(pool)
@@ -98,10 +95,12 @@ def _example_seconds(learner: Learner, task: Task) -> tuple[float, float, float]
     to_mean = float(lengths.mean() / lengths[nearest].mean())
 
     train = 0.0
+    learner.begin_task(examples, resumed=False)
     if learner.steps:
         ends: list[float] = []
         fit(learner, typical, lambda *_: ends.append(_now()))
         train = median(end - before for before, end in pairwise(ends)) / batch_size
+    learner.end_task(examples)
     start = _now()
     learner.predict(typical)
     score = (_now() - start) / len(nearest)
