@@ -14,11 +14,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from adapterbook import cli
-from adapterbook.compare import arms, compare, plan
+from adapterbook.compare import Comparison, arms, compare, plan
 from adapterbook.errors import InputError
 from adapterbook.runs import training
 from adapterbook.runs.training import models, tiny
 
+PICTURES = Comparison.pictures
 LABELS = ("=1+1", "<script>alert(1)</script>", r"$\nope$", "007")
 
 
@@ -62,7 +63,8 @@ def data(tmp_path):
 
 @pytest.fixture(autouse=True)
 def quick(whole, monkeypatch):
-    """Only the whole comparison is timed, and tries several rates."""
+    """Only the whole comparison is timed, tries several rates, and draws its figures."""
+    monkeypatch.setattr(Comparison, "pictures", lambda _: {})
     monkeypatch.setattr(plan.Machine, "timed", lambda *_: plan.Machine.reference("regression"))
     monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(trials=1, seeds=1))
 
@@ -146,6 +148,7 @@ def test_the_lines_reproduce_the_score_in_a_new_process(whole, data, tmp_path, m
     assert [result.trials.errors for result in results] == [{}] * len(cases)
     assert list(results[-2].trials.final) == ["frozen", "class_means", "lora", "sd_lora"]
     assert list(results[-1].trials.final) == ["frozen", "lora", "pfd"]
+    assert "sequence" in PICTURES(results[-2])
     stored = [load_file(path) for path in results[-1].folder.rglob("adapter_model.safetensors")]
     noises = [tensor for each in stored for name, tensor in each.items() if name.endswith(".noise")]
     assert noises
@@ -200,6 +203,8 @@ def test_a_failed_or_diverged_method_stays_visible_and_loses_no_other(data, tmp_
     page = (result.folder / "report.html").read_text()
     assert "no luck" in page
     assert "CoTo diverged in 1 of 2 runs" in page
+    assert list(result.table()["each seed"][["CoTo", "LIFT"]]) == ["diverged", "failed"]
+    assert len(PICTURES(result)) == 6
 
     intercept(lambda spec: None)
     assert len(smoke(data, tmp_path / "out", methods="coto,lift").trials.final["lift"]) == 1

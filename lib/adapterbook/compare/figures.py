@@ -1,21 +1,21 @@
 """A comparison's figures. They are narrow enough for a phone, and hold none of the user's text."""
 
 import io
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from statistics import fmean
+from functools import partial
 
 import matplotlib as mpl
-import numpy as np
+import pandas as pd
+import seaborn as sns
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
+from adapterbook import report
 from adapterbook.compare.advice import Finals, Span, complete, differences, score_span
-from adapterbook.report import Estimate, colour, plot_curves, plot_tuning, title, use_style
+from adapterbook.compare.arms import BASELINE
 from adapterbook.runs import Record, Tuning
-
-_GREY = "#555555"
 
 
 @dataclass(frozen=True)
@@ -30,107 +30,120 @@ class Picture:
         return self.png, {"width": 440}
 
 
-def draw(tuned: Mapping[str, Tuning], final: Finals, metric: str) -> dict[str, Picture]:
-    """Draw every figure that the finished runs allow."""
-    found = {}
-    with mpl.rc_context():
-        use_style()
-        for name, heading, caption, draw in _figures(tuned, final, metric):
-            figure = Figure(figsize=(4.4, 3.3))
-            draw(ax := figure.subplots())
-            if legend := ax.get_legend():
-                legend.remove()
-            if ax.get_legend_handles_labels()[0]:
-                figure.legend(loc="outside lower center", ncols=3, columnspacing=1.2)
-            figure.savefig(file := io.BytesIO(), format="png", dpi=170, metadata={"Software": None})
-            found[name] = Picture(heading, caption, file.getvalue())
-    return found
+def draw(
+    runs: pd.DataFrame, final: Finals, tuned: Mapping[str, Tuning], metric: str
+) -> dict[str, Picture]:
+    """Draw every figure that the finished runs allow.
 
-
-def _figures(
-    tuned: Mapping[str, Tuning], final: Finals, metric: str
-) -> Iterator[tuple[str, str, str, Callable[[Axes], object]]]:
-    done, score = complete(final), f"Test {metric}"
+    Args:
+        runs: The rows of ``Comparison.runs``, which include the methods that did not finish.
+        final: Each method's final runs.
+        tuned: Each method's trials.
+        metric: The name of the score.
+    """
+    done = complete(final)
     if not done:
-        return
-    scores = {name: Estimate([run.score for run in runs]) for name, runs in done.items()}
+        return {}
+    runs = runs.assign(label=runs["method"], stored_kb=runs["stored_bytes"].astype(float) / 1000)
+    score, example = f"Test {metric}", next(iter(done.values()))[0]
+    seeds, sequence = "A dot is one seed.", "overall" in example.outcome.curves
+    pictures = {}
 
-    def draw_scores(ax: Axes) -> None:
-        _intervals(ax, {name: score_span(runs) for name, runs in done.items()}, score)
-        floor = next(iter(done.values()))[0].floor
-        ax.axvline(floor, color=_GREY, linestyle="--", linewidth=1, label="Best constant answer")
-
-    def draw_differences(ax: Axes) -> None:
-        _intervals(ax, differences(final), "Points above LoRA, on test data")
-        ax.axvline(0, color=colour("lora"), linewidth=1)
-
-    def against(label: str, cost: Callable[[Record], float]) -> Callable[[Axes], None]:
-        def draw(ax: Axes) -> None:
-            for (name, runs), marker in zip(done.items(), "osD^v", strict=False):
-                costs, shade = [cost(run) for run in runs], colour(name)
-                ax.plot(costs, scores[name].values, ".", color=shade, alpha=0.5)
-                middle = fmean(costs), fmean(scores[name].values)
-                ax.plot(*middle, marker, color=shade, ms=8, alpha=0.85, label=title(name))
-            ax.set(xlabel=label, ylabel=score)
-            ax.update_datalim([(0, fmean(scores[name].values))])
-            ax.xaxis.set_major_locator(MaxNLocator(5))
-
-        return draw
-
-    seeds = "A dot is one seed."
-    yield "scores", "Scores", f"{seeds} A line spans the mean's 95% interval.", draw_scores
-    if differences(final):
-        caption = f"{seeds} A line that crosses zero shows no detectable difference."
-        yield "differences", "Differences from LoRA", caption, draw_differences
-    size = against("Saved file (kB)", lambda run: run.outcome.sizes["stored_bytes"] / 1000)
-    yield "size", "Score against size", f"{seeds} The file includes the head, if any.", size
-    time = against("Training time (seconds)", lambda run: run.outcome.train_seconds)
-    yield (
-        "time",
-        "Score against time",
-        f"{seeds} Times are rough: runs share a machine.",
-        time,
+    spans = {name: score_span(records)[1] for name, records in done.items()}
+    floor = {"Best constant answer": example.floor}
+    pictures["scores"] = _picture(
+        "Scores",
+        f"{seeds} A line spans the mean's 95% interval.",
+        partial(_intervals, runs, "test", spans, floor, score),
     )
-
-    tasks = "overall" in next(iter(done.values()))[0].outcome.curves
-    if tasks:
-        labels = {"xlabel": "Tasks learnt", "ylabel": score}
-        yield (
-            "sequence",
+    if leads := differences(final):
+        baseline = report.title(BASELINE)
+        spans = {name: span for name, (_, span) in leads.items()}
+        each = {name: pd.DataFrame({"lead": lead.values}) for name, (lead, _) in leads.items()}
+        label = f"Points above {baseline}, on test data"
+        pictures["differences"] = _picture(
+            f"Differences from {baseline}",
+            f"{seeds} A line that crosses zero shows no detectable difference.",
+            partial(_intervals, report.stack(each, "label"), "lead", spans, {BASELINE: 0}, label),
+        )
+    pictures["size"] = _picture(
+        "Score against size",
+        f"{seeds} The file includes the head, if any.",
+        partial(_against, runs, "stored_kb", "Saved file (kB)", score),
+    )
+    pictures["time"] = _picture(
+        "Score against time",
+        f"{seeds} Times are rough, because runs share a machine.",
+        partial(_against, runs, "train_seconds", "Training time (seconds)", score),
+    )
+    if sequence:
+        pictures["sequence"] = _picture(
             "Through the sequence",
             "The score on all tasks so far, after each task.",
-            lambda ax: plot_curves(done, "overall", ax=ax).set(**labels),
+            partial(report.plot_curves, done, "overall", xlabel="Tasks learnt", ylabel=score),
         )
-    if trained := {name: runs for name, runs in done.items() if runs[0].spec.training.steps}:
+    if trained := {name: final[name] for name in tuned if final[name]}:
         steps = next(iter(trained.values()))[0].spec.training.steps
-        width = max(min(steps // 8, 50), 1)
-
-        def smooth(run: Record) -> list[float | None]:
-            losses = np.array(run.outcome.curves["loss"], dtype=float)
-            return [losses[max(at - width + 1, 0) : at + 1].mean() for at in range(len(losses))]
-
-        caption = f"Averaged over {width} steps. " * (width > 1) + "A faint line is one seed."
-        caption += f" A new task starts every {steps} steps." * bool(tasks)
-        yield "loss", "Training loss", caption, lambda ax: plot_curves(trained, smooth, ax=ax)
-    if tuned := {name: t for name, t in tuned.items() if final[name]}:
-        caption = "Each method's best rate, on validation data, was used for its final runs."
-
-        def draw_tuning(ax: Axes) -> None:
-            plot_tuning(tuned, ax=ax).set(ylabel=f"Validation {metric}")
-            ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
-            ax.xaxis.set_major_formatter("{x:g}")
-            ax.xaxis.set_minor_formatter("")
-
-        yield "tuning", "Tuning", caption, draw_tuning
+        window = max(min(steps // 8, 50), 1)
+        caption = "A faint line is one seed."
+        if window > 1:
+            caption = f"Averaged over {window} steps. {caption}"
+        if sequence:
+            caption += f" A new task starts every {steps} steps."
+        plot = partial(report.plot_curves, trained, partial(_smoothed_loss, window=window))
+        pictures["loss"] = _picture("Training loss", caption, plot)
+        pictures["tuning"] = _picture(
+            "Tuning",
+            "Each method's final runs used its best learning rate on validation data.",
+            partial(_tuning, tuned, f"Validation {metric}"),
+        )
+    return pictures
 
 
-def _intervals(ax: Axes, rows: dict[str, tuple[Estimate, Span]], label: str) -> None:
-    for row, (name, (estimate, span)) in enumerate(rows.items()):
-        shade, mean = colour(name), fmean(estimate.values)
-        below = row + np.linspace(0.12, 0.32, estimate.seeds)  # so that ties stay apart
-        ax.plot(estimate.values, below, "o", color=shade, alpha=0.7, markersize=4)
-        ax.plot(span, [row, row], color=shade, linewidth=2)
-        ax.plot(mean, row, "|", color=shade, markersize=12, markeredgewidth=2)
-    ax.set_yticks(range(len(rows)), list(map(title, rows)))
-    ax.set(xlabel=label, ylim=(len(rows) - 0.4, -0.5))
-    ax.grid(visible=False, axis="y")
+def _picture(heading: str, caption: str, plot: Callable[..., object]) -> Picture:
+    """Call ``plot(ax=...)`` on a narrow figure, and put the legend below it."""
+    with mpl.rc_context():
+        report.use_style()
+        figure = Figure(figsize=(4.4, 3.3))
+        plot(ax=(ax := figure.subplots()))
+        if legend := ax.get_legend():
+            legend.remove()
+            handles, names = ax.get_legend_handles_labels()
+            columns = 3 if max(map(len, names)) < 12 else 2  # a name may count unfinished runs
+            figure.legend(handles, names, loc="outside lower center", ncols=columns)
+        figure.savefig(file := io.BytesIO(), format="png", dpi=170, metadata={"Software": None})
+    return Picture(heading, caption, file.getvalue())
+
+
+def _intervals(
+    frame: pd.DataFrame,
+    column: str,
+    spans: Mapping[str, Span],
+    levels: Mapping[str, float],
+    xlabel: str,
+    ax: Axes,
+) -> None:
+    report.dots(frame, column, levels=levels, xlabel=xlabel, ax=ax)
+    for row, name in enumerate(frame["label"].unique()):
+        if name in spans:
+            ax.hlines(row, *spans[name], color=report.colour(name), linewidth=1.5)
+
+
+def _against(runs: pd.DataFrame, cost: str, xlabel: str, ylabel: str, ax: Axes) -> None:
+    sns.scatterplot(**report.coloured(runs), x=cost, y="test", style="label", alpha=0.8, ax=ax)
+    ax.set(xlabel=xlabel, ylabel=ylabel)
+    ax.update_datalim([(0, 0)], updatey=False)  # so that costs are seen in proportion
+    ax.autoscale_view()
+    ax.xaxis.set_major_locator(MaxNLocator(5))
+
+
+def _tuning(tuned: Mapping[str, Tuning], ylabel: str, ax: Axes) -> None:
+    report.plot_tuning(tuned, ax=ax).set(ylabel=ylabel)
+    ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+    ax.xaxis.set_major_formatter("{x:g}")
+    ax.xaxis.set_minor_formatter("")
+
+
+def _smoothed_loss(run: Record, window: int) -> list[float]:
+    losses = pd.Series(run.outcome.curves["loss"], dtype=float)
+    return losses.rolling(window, min_periods=1).mean().tolist()

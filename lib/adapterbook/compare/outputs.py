@@ -13,6 +13,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
 from adapterbook import __version__
@@ -83,16 +84,7 @@ figcaption, .note { color: var(--soft); font-size: .9rem }
 </section>
 
 <h2>Scores: {{ result.metric }}</h2>
-<div class="wide" tabindex="0"><table class="scores">
-<thead>
-<tr><th>method</th>{% for name in table.columns %}<th>{{ name }}</th>{% endfor %}</tr>
-</thead>
-<tbody>
-{% for row in table.itertuples() %}
-<tr><th>{{ row[0] }}</th>{% for cell in row[1:] %}<td>{{ cell }}</td>{% endfor %}</tr>
-{% endfor %}
-</tbody>
-</table></div>
+<div class="wide" tabindex="0">{{ scores | safe }}</div>
 <p class="note"><b class="narrow">Scroll the table sideways for more columns.</b>
 Higher is better. Intervals cover the training seeds. Those of differences are
 paired by seed, and widened because several methods are compared (Bonferroni). So few seeds detect
@@ -101,7 +93,8 @@ only large differences: finding none does not show that two methods are equal.
 All methods answer the same {{ rows }} test rows; other rows could move every score by about
 {{ "%.0f" % luck }} points. The best constant answer scores {{ "%.1f" % best.floor }}.
 {% endif %}
-“Trainable” counts values outside the head{{ ", in the last task" if result.summary.sequence }}.</p>
+“Rate” is the learning rate. “Trainable” counts the parameters outside the
+head{{ ", in the last task" if result.summary.sequence }}.</p>
 {{ bullets(result.cautions()) }}
 
 <div class="figures">
@@ -124,17 +117,12 @@ there (seed {{ run.spec.seed }}). It scores {{ "%.2f" % run.score }} on test dat
 
 <h2>What was read</h2>
 {{ bullets(reading) }}
-<div class="wide"><table class="rows">
-<tr>{% for role in result.summary.head[0] %}<th>{{ role }}</th>{% endfor %}</tr>
-{% for row in result.summary.head %}
-<tr>{% for cell in row.values() %}<td>{{ cell|string|truncate(200, true) }}</td>{% endfor %}</tr>
-{% endfor %}
-</table></div>
+<div class="wide">{{ first_rows | safe }}</div>
 
 <h2>What was trained</h2>
 {{ bullets(planning) }}
 <p class="note">The adapters change the same layers, and within a seed they see the same rows in the
-same order. Rates, the winner and the saved seed were chosen on validation data alone.
+same order. Learning rates, the winner and the saved seed were chosen on validation data alone.
 Made by adapterbook {{ version }}.</p>
 </html>
 """
@@ -252,13 +240,21 @@ def _adapter(
         folder.put(f"{place}/{name}", content, stays=False if damaged([target / name]) else None)
 
 
+def _shortened(cell: object, most: int = 200) -> str:
+    """Return a cell's text on one line."""
+    text = " ".join(str(cell).split())
+    return text if len(text) <= most else f"{text[:most]}..."
+
+
 def _report(result: Comparison) -> str:
-    """Return the page. Every value is escaped."""
+    """Return the page. Jinja escapes every value, and pandas every cell of a table."""
     jinja = Environment(autoescape=True, trim_blocks=True, undefined=StrictUndefined)
     best = result.saved.get("adapter")
+    first_rows = pd.DataFrame(result.summary["head"], dtype=object).map(_shortened)
     return jinja.from_string(_PAGE).render(
         result=result,
-        table=result.table(),
+        scores=result.table().to_html(classes="scores", border=0),
+        first_rows=first_rows.to_html(classes="rows", border=0, index=False),
         best=best,
         rows=best and f"{scored_rows(best):,}",
         luck=best and luck(best, best.score),

@@ -5,7 +5,6 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import pandas as pd
@@ -23,7 +22,7 @@ from adapterbook.compare.advice import (
 )
 from adapterbook.compare.arms import BASELINE
 from adapterbook.compare.plan import Plan
-from adapterbook.report import title
+from adapterbook.report import means, title
 from adapterbook.runs import Record, Spec, Tuning
 from adapterbook.runs.files import damaged
 
@@ -147,26 +146,26 @@ class Comparison:
 
     def table(self) -> pd.DataFrame:
         """Return a table to print, with a row for each method."""
-        done, leads = complete(self.trials.final), differences(self.trials.final)
-        lead_column, rows = f"minus {title(BASELINE)}", {}
-        for name, part in self.runs().groupby("method", sort=False):
-            seeds = zip(part["status"], part["test"], strict=True)
-            row = rows[title(str(name))] = {
-                "validation": "-",
-                "test (95% interval)": "-",
-                lead_column: "-",
-                "each seed": ", ".join(s if math.isnan(x) else f"{x:.1f}" for s, x in seeds),
-                "rate": f"{part['lr'].iloc[0]:g}" if name in done and part["steps"].any() else "-",
-            }
-            if runs := done.get(str(name)):
-                row["validation"] = f"{fmean(map(validation, runs)):.1f}"
-                row["test (95% interval)"] = spanned(*score_span(runs), "z.1f")
-                if difference := leads.get(str(name)):
-                    row[lead_column] = spanned(*difference, "+z.1f")
-                row["trainable"] = f"{part['trainable'].mean():,.0f}"
-                row["stored kB"] = f"{part['stored_bytes'].mean() / 1000:,.0f}"
-                row["training s"] = f"{part['train_seconds'].mean():,.1f}"
-        return pd.DataFrame(list(rows.values()), index=list(rows)).fillna("-")
+        runs, final = self.runs(), self.trials.final
+        columns = {
+            "validation": runs["validation"],
+            "rate": runs["lr"],
+            "trainable": runs["trainable"],
+            "stored kB": runs["stored_bytes"] / 1000,
+            "training s": runs["train_seconds"],
+        }
+        numbers = pd.DataFrame(columns, dtype=float).where(runs["status"] == "finished")
+        forms = {"rate": "g", "trainable": ",.0f", "stored kB": ",.0f", "training s": ",.1f"}
+        shown = means(numbers.assign(label=runs["method"]), list(columns), form=forms)
+
+        tests = {name: spanned(*score_span(done), "z.1f") for name, done in complete(final).items()}
+        leads = {name: spanned(*lead, "+z.1f") for name, lead in differences(final).items()}
+        each = runs["test"].map("{:.1f}".format).where(runs["test"].notna(), runs["status"])
+        seeds = each.groupby(runs["method"]).agg(", ".join)
+        shown.insert(1, "test (95% interval)", [tests.get(name, "-") for name in final])
+        shown.insert(2, f"minus {title(BASELINE)}", [leads.get(name, "-") for name in final])
+        shown.insert(3, "each seed", [seeds[name] for name in final])
+        return shown
 
     @property
     def has_adapter(self) -> bool:
@@ -196,7 +195,7 @@ class Comparison:
 
     def pictures(self) -> dict[str, figures.Picture]:
         """Draw the report's figures."""
-        return figures.draw(self.trials.tuned, self.trials.final, self.metric)
+        return figures.draw(self.runs(), self.trials.final, self.trials.tuned, self.metric)
 
     def cautions(self) -> list[str]:
         """List what failed, diverged, was cut short or may be badly tuned."""
