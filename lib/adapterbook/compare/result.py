@@ -211,7 +211,8 @@ class Comparison:
             if diverged := sum(run.outcome.status == "diverged" for run in runs):
                 lines.append(f"{title(name)} diverged in {diverged} of {len(runs)} runs.")
         if edges := [title(n) for n, t in trials.tuned.items() if t.at_edge and trials.final[n]]:
-            lines.append(f"The best rate was the lowest or highest tried for: {', '.join(edges)}.")
+            names = ", ".join(edges)
+            lines.append(f"The best learning rate was the lowest or highest tried for: {names}.")
         if self.winner:
             lines += _truncations(self.saved["adapter"])
         return lines
