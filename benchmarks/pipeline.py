@@ -19,13 +19,12 @@ from adapterbook.runs.outcome import Outcome
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Data, Method, Spec, Training
 from adapterbook.runs.store import Store
-from adapterbook.runs.training.batches import plan
 from adapterbook.runs.training.encoding import IGNORE, Examples, Row
 from adapterbook.runs.training.evaluation import fastest
 from adapterbook.runs.training.learner import Learner, Problem
+from adapterbook.runs.training.loop import fit, plan
 from adapterbook.runs.training.models import fit_positions
 from adapterbook.runs.training.saved import tasks_of
-from adapterbook.runs.training.trainer import fit
 from benchmarks.harness import Bench, agree, disturb
 
 

@@ -14,7 +14,7 @@ from adapterbook.baselines.incremental.bottlenecks import choose_ridge
 from adapterbook.baselines.incremental.subspace import Subspace
 from adapterbook.errors import InputError
 from adapterbook.runs.registry import METHODS
-from adapterbook.runs.training import tiny
+from adapterbook.runs.training import models
 from incremental import OPTIONS
 
 every_method = pytest.mark.parametrize("name", OPTIONS)
@@ -22,9 +22,9 @@ EDGES = (0, 2, 5, 7)  # three tasks, of unequal size
 
 
 def classifier(family="dinov2"):
-    config = tiny.config(f"tiny/{family}")
+    config = models.tiny_config(f"tiny/{family}")
     config.num_labels = EDGES[1]
-    return tiny.model(AutoModelForImageClassification, config).double().eval()
+    return models.tiny_model(AutoModelForImageClassification, config).double().eval()
 
 
 def images(task):
@@ -87,7 +87,7 @@ def test_the_backbone_is_the_models_own_under_an_empty_prefix(family):
 
 def test_other_architectures_are_refused():
     with pytest.raises(InputError, match="ViT or DINOv2 model, not clip"):
-        Backbone(AutoModelForImageClassification.from_config(tiny.config("tiny/clip")))
+        Backbone(AutoModelForImageClassification.from_config(models.tiny_config("tiny/clip")))
 
 
 def test_a_prefix_joins_the_keys_and_values_of_its_own_image():

@@ -17,7 +17,7 @@ from adapterbook.compare import Comparison, arms, compare, effort, flow, plan, t
 from adapterbook.data import user
 from adapterbook.errors import InputError
 from adapterbook.runs import RunsFailed, training
-from adapterbook.runs.training import tiny
+from adapterbook.runs.training import models
 
 DATA, WEIGHTS = "=größe;@日本.csv", "adapter_model.safetensors"
 ADAPTER = Path("out/adapter")
@@ -42,10 +42,10 @@ def files(folder):
 
 
 def save_model(scale=1.0):
-    model = transformers.AutoModel.from_config(tiny.config("tiny/roberta"))
+    model = transformers.AutoModel.from_config(models.tiny_config("tiny/roberta"))
     model.embeddings.LayerNorm.weight.data *= scale
     model.save_pretrained("model")
-    tiny.tokenizer("tiny/roberta").save_pretrained("model")
+    models.tiny_tokenizer("tiny/roberta").save_pretrained("model")
 
 
 @pytest.fixture(autouse=True)

@@ -17,7 +17,7 @@ from adapterbook import cli
 from adapterbook.compare import arms, compare, effort, plan, timing
 from adapterbook.errors import InputError
 from adapterbook.runs import training
-from adapterbook.runs.training import models, tiny
+from adapterbook.runs.training import models
 
 LABELS = ("=1+1", "<script>alert(1)</script>", r"$\nope$", "007")
 
@@ -207,7 +207,7 @@ def test_a_failed_or_diverged_method_stays_visible_and_loses_no_other(data, tmp_
 
 def test_a_local_model_with_a_fused_layer(data, tmp_path):
     models.load_base("tiny/gpt2", "generation").model.save_pretrained(tmp_path / "model")
-    tiny.tokenizer("tiny/gpt2").save_pretrained(tmp_path / "model")
+    models.tiny_tokenizer("tiny/gpt2").save_pretrained(tmp_path / "model")
     result = smoke(data, tmp_path / "out", model=tmp_path / "model", methods="lift")
     assert not result.trials.errors
     assert result.plan.specs["lift"].method.options["target_modules"] == ["c_attn"]

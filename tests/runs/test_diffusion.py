@@ -8,7 +8,9 @@ import sys
 import numpy as np
 import pytest
 import torch
+from adapterbook.notebooks.coto import tiny_pipelines
 from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
+from adapterbook.notebooks.coto.painter import load_pipeline
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.linalg import sqrtm
@@ -23,9 +25,7 @@ from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.coto import Gates
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.studies.generation import generation
-from adapterbook.runs.training import checkpoints, predict, saved, score, step_seconds, train
-from adapterbook.runs.training.diffusion import tiny
-from adapterbook.runs.training.diffusion.loading import load_pipeline
+from adapterbook.runs.training import predict, saved, score, step_seconds, train
 from adapterbook.runs.training.evaluation import Exam, evaluate
 from adapterbook.runs.training.learner import Problem
 from training_specs import make, result, weights
@@ -70,7 +70,7 @@ def test_training_beats_the_untrained_model_and_is_saved(model, tmp_path):
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):
     spec = spec_of("sdxl", "coto", {"adapter": "hira"}, checkpointing=True)
     whole, steps = train(spec, tmp_path / "whole"), []
-    monkeypatch.setattr(checkpoints, "INTERVAL", 0.0)
+    monkeypatch.setattr(saved, "INTERVAL", 0.0)
     with pytest.raises(SystemExit):
         train(spec, tmp_path / "cut", lambda done, total: done == 2 and sys.exit())
     resumed = train(spec, tmp_path / "cut", lambda done, total: steps.append(done))
@@ -190,7 +190,7 @@ def test_perceptual_is_the_mean_over_pairs():
 
 
 def save_tiny(model, folder, **how):
-    pipeline = tiny.pipeline(f"tiny/{model.removeprefix('flat ')}", torch.float32)
+    pipeline = tiny_pipelines.pipeline(f"tiny/{model.removeprefix('flat ')}", torch.float32)
     if model == "sdxl":
         pipeline.parts.save_pretrained(folder, **how)
     else:

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
+from adapterbook.notebooks.coto.prompted import PromptedClip
 from peft import LoraConfig, get_peft_model
 
 from adapterbook.baselines.regularisers import ProgressiveDropout, StochasticDepth
@@ -12,8 +13,7 @@ from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.targets import block_of, find_targets
 from adapterbook.runs.training import models, score, train
-from adapterbook.runs.training.augmenting import crop_and_flip
-from adapterbook.runs.training.prompted import PromptedClip
+from adapterbook.runs.training.encoding import crop_and_flip
 from training_specs import make, weights
 
 QKV = ["query", "key", "value"]
@@ -36,7 +36,7 @@ def test_a_fixed_head_is_the_class_means_and_never_moves(tmp_path):
 def test_clip_scores_cosines_to_its_prompts():
     base = models.load_base("tiny/clip", "image_classification", ("a_b", "c"), prompt="x {}")
     pixels, clip = torch.randn(3, 3, 16, 16), base.model
-    tokens = models.tiny.tokenizer("tiny/clip")(["x a b", "x c"], padding=True, return_tensors="pt")
+    tokens = models.tiny_tokenizer("tiny/clip")(["x a b", "x c"], padding=True, return_tensors="pt")
     texts = clip.get_text_features(tokens["input_ids"], tokens["attention_mask"]).pooler_output
     images = clip.get_image_features(pixels).pooler_output
     cosines = torch.cosine_similarity(images[:, None], texts[None], dim=-1)
@@ -46,8 +46,8 @@ def test_clip_scores_cosines_to_its_prompts():
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_clip_trains_both_towers_from_a_folder(tmp_path, precision):
     folder = tmp_path / "clip"
-    transformers.CLIPModel(models.tiny.config("tiny/clip")).save_pretrained(folder)
-    models.tiny.tokenizer("tiny/clip").save_pretrained(folder)
+    transformers.CLIPModel(models.tiny_config("tiny/clip")).save_pretrained(folder)
+    models.tiny_tokenizer("tiny/clip").save_pretrained(folder)
     (folder / "preprocessor_config.json").write_text('{"crop_size": 16}')
     recipe = {"head": "prompts", "prompt": "{}", "augment": True, "precision": precision}
     spec = make("clip", "coto", {"target_modules": QKV}, data=IMAGES, steps=8, **recipe)

@@ -11,7 +11,7 @@ from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.studies.heads import heads, regress
 from adapterbook.runs.studies.path import path
 from adapterbook.runs.studies.reuse import reuse
-from adapterbook.runs.training import adapting, checkpoints, saved, score, train
+from adapterbook.runs.training import adapting, saved, score, train
 from incremental import OPTIONS
 from toy_book import CHECKOUT
 from training_specs import make, result, weights
@@ -40,15 +40,15 @@ def test_a_baseline_learns_resumes_and_leaves_what_it_reports(name, tmp_path, mo
     assert len(whole.curves["loss"]) == (5 if name in ("aper", "ranpac") else 10)
     assert whole.optimizer == "adamw"
 
-    monkeypatch.setattr(checkpoints, "INTERVAL", 0.0)
-    real = checkpoints.Checkpoints.save
+    monkeypatch.setattr(saved, "INTERVAL", 0.0)
+    real = saved.Checkpoints.save
 
     def save_and_die(self, history, optimizer):
         real(self, history, optimizer)
         if history.task:  # in the second task or, if that takes no steps, at its end
             raise Killed
 
-    monkeypatch.setattr(checkpoints.Checkpoints, "save", save_and_die)
+    monkeypatch.setattr(saved.Checkpoints, "save", save_and_die)
     with pytest.raises(Killed):
         train(spec, tmp_path / "cut")
     monkeypatch.undo()

@@ -17,7 +17,7 @@ from adapterbook.runs.runner import Runner
 from adapterbook.runs.session import Session
 from adapterbook.runs.staleness import Checker
 from adapterbook.runs.store import Store
-from adapterbook.runs.training import models, tiny
+from adapterbook.runs.training import models
 from toy_book import CHECKOUT
 from training_specs import make, result
 
@@ -35,8 +35,8 @@ def draw(folder, contrast):
 
 def save_model(folder, seed=0):
     torch.manual_seed(seed)
-    transformers.AutoModel.from_config(tiny.config("tiny/roberta")).save_pretrained(folder)
-    tiny.tokenizer("tiny/roberta").save_pretrained(folder)
+    transformers.AutoModel.from_config(models.tiny_config("tiny/roberta")).save_pretrained(folder)
+    models.tiny_tokenizer("tiny/roberta").save_pretrained(folder)
 
 
 def edit(path, **fields):

@@ -16,7 +16,7 @@ from adapterbook.data.loading import load
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs.registry import METHODS
-from adapterbook.runs.training import models, predict, score, step_seconds, tiny, train
+from adapterbook.runs.training import models, predict, score, step_seconds, train
 from adapterbook.runs.training.learner import Learner
 from training_specs import make, result, weights
 
@@ -234,7 +234,7 @@ def test_routing_finds_separable_tasks(model, tmp_path):
 
 @pytest.mark.parametrize("name", ["t5", "llama", "gpt2", "bert"])
 def test_a_model_without_dropout_trains_as_it_predicts(name):
-    config = tiny.config(f"tiny/{name}")
+    config = models.tiny_config(f"tiny/{name}")
     config.update({key: 0.5 for key in config.to_dict() if re.search("dropout|pdrop", key)})
     model = AutoModel.from_config(config)
     ids = torch.arange(3, 11)[None]

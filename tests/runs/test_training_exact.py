@@ -14,9 +14,9 @@ from adapterbook.data import prepared
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs.training import encoding, saved, train
-from adapterbook.runs.training.batches import plan
 from adapterbook.runs.training.evaluation import merged
 from adapterbook.runs.training.learner import Learner, Problem
+from adapterbook.runs.training.loop import plan
 from adapterbook.runs.training.models import fit_positions, load_base
 from training_specs import make, weights
 

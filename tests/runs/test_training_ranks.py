@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from adapterbook.runs.outcome import Outcome
-from adapterbook.runs.training import checkpoints, train
+from adapterbook.runs.training import saved, train
 from training_specs import make, weights
 
 # Adam would magnify the rounding in gradients that are next to zero. Seven rows split unevenly.
@@ -36,7 +36,7 @@ def stop_early(done, total):
 
 def main(folder):
     """Train every spec, with a restart from a checkpoint on the way."""
-    checkpoints.INTERVAL = 0.0
+    saved.INTERVAL = 0.0
     gc.freeze()  # as in conftest
     for name, spec in SPECS.items():
         with pytest.raises(Stop):

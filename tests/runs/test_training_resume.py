@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from adapterbook.errors import InputError
-from adapterbook.runs.training import checkpoints, saved, train
+from adapterbook.runs.training import saved, train
 from training_specs import make, result, weights
 
 TWO = {"tasks": 2, "max_eval": 8}
@@ -50,7 +50,7 @@ def kill_at(step):
 
 @pytest.fixture
 def eager(monkeypatch):
-    monkeypatch.setattr(checkpoints, "INTERVAL", 0.0)
+    monkeypatch.setattr(saved, "INTERVAL", 0.0)
 
 
 def assert_resumes(spec, whole, workdir, first_step):
@@ -66,7 +66,7 @@ def assert_resumes(spec, whole, workdir, first_step):
 def test_a_run_killed_again_and_again(name, tmp_path, monkeypatch):
     spec = SPECS[name]
     whole = train(spec, tmp_path / "whole")
-    monkeypatch.setattr(checkpoints, "INTERVAL", 0.0)
+    monkeypatch.setattr(saved, "INTERVAL", 0.0)
     for step in (1, 3, 4):  # in a sequence, the third step ends a task
         with pytest.raises(Killed):
             train(spec, tmp_path / "cut", kill_at(step))
@@ -83,8 +83,8 @@ def test_a_run_keeps_lifts_entries_in_order_so_that_clipping_rounds_as_on_record
 @pytest.mark.parametrize(
     ("owner", "name", "call", "first_step"),
     [
-        (checkpoints, "save_file", 2, 2),  # half of a checkpoint is written
-        (checkpoints, "save_file", 4, 4),  # the last whole one lies between two tasks
+        (saved, "save_file", 2, 2),  # half of a checkpoint is written
+        (saved, "save_file", 4, 4),  # the last whole one lies between two tasks
         (shutil, "rmtree", 3, 3),  # the one before is being removed
         (saved, "save", 1, 7),  # only the adapter remains to be written
     ],
@@ -108,8 +108,8 @@ def test_a_run_killed_while_it_writes(owner, name, call, first_step, tmp_path, m
 KILLED = """
 import os, signal, sys
 from adapterbook.runs import Spec
-from adapterbook.runs.training import checkpoints, train
-checkpoints.INTERVAL = 0.0
+from adapterbook.runs.training import saved, train
+saved.INTERVAL = 0.0
 die = lambda done, total: done == 3 and os.kill(os.getpid(), signal.SIGKILL)
 train(Spec.model_validate_json(sys.argv[1]), sys.argv[2], die)
 """
@@ -123,7 +123,7 @@ def test_a_process_that_gets_no_chance_to_clean_up(tmp_path):
 
 
 def test_a_short_run_writes_no_checkpoint(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints.Checkpoints, "save", kill)
+    monkeypatch.setattr(saved.Checkpoints, "save", kill)
     assert train(make(), tmp_path).status == "finished"
 
 

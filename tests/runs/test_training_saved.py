@@ -11,7 +11,7 @@ from peft import PeftModel
 from transformers import BertConfig, BertForMaskedLM
 
 from adapterbook.errors import InputError
-from adapterbook.runs.training import predict, saved, score, tiny, train
+from adapterbook.runs.training import models, predict, saved, score, train
 from adapterbook.runs.training.encoding import Images
 from adapterbook.runs.training.models import load_base
 from training_specs import make
@@ -23,7 +23,7 @@ def bert(tmp_path):
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = BertForMaskedLM(BertConfig(vocab_size=259, intermediate_size=16, **shape))
     model.save_pretrained(tmp_path / "bert")
-    tiny.tokenizer("roberta").save_pretrained(tmp_path / "bert")
+    models.tiny_tokenizer("roberta").save_pretrained(tmp_path / "bert")
     return tmp_path / "bert"
 
 

@@ -16,7 +16,7 @@ from adapterbook.runs.runner import Runner
 from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
 from adapterbook.runs.studies.structure import _describe
-from adapterbook.runs.training import saved, tiny
+from adapterbook.runs.training import models, saved
 from adapterbook.runs.training.models import load_base
 from adapterbook.runs.tuning import tune
 from training_specs import make
@@ -140,7 +140,7 @@ def test_memory_from_shapes_agrees_with_a_real_step(runner, method, options, che
     got = found(runner, "memory", make("llama", method, options, checkpointing=checkpointing))
     batch, measured = got["batch"], got["bytes"]
     counted = ab.training_memory(
-        tiny.config("tiny/llama"),
+        models.tiny_config("tiny/llama"),
         method,
         r=2,
         target_modules=options.get("target_modules"),
@@ -166,7 +166,7 @@ def test_the_training_state_of_llama_2():
     with pytest.raises(InputError, match="'lift'"):
         state("lifts")
     with pytest.raises(InputError, match="decoder-only"):
-        ab.training_memory(tiny.config("tiny/vit"), "lora")
+        ab.training_memory(models.tiny_config("tiny/vit"), "lora")
 
 
 def test_optimiser_bytes_count_lora_pros_whole_moments_and_adamss_importance(runner):

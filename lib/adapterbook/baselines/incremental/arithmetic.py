@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adapterbook.baselines.incremental.bank import Additive
 from adapterbook.baselines.incremental.base import Data, Images, descend, gather
+from adapterbook.baselines.incremental.loras import Additive
 from adapterbook.methods.options import Count, Index, Positive
 
 

@@ -9,8 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adapterbook.baselines.incremental.base import Data, Images, Incremental, gather
-from adapterbook.baselines.incremental.heads import CosineHead, cosines, prototypes
+from adapterbook.baselines.incremental.base import (
+    CosineHead,
+    Data,
+    Images,
+    Incremental,
+    cosines,
+    gather,
+    prototypes,
+)
 from adapterbook.methods.options import Count, NonNegative, Positive
 
 

@@ -8,8 +8,7 @@ import torch.nn.functional as F
 from sklearn.cluster import KMeans
 from torch import Tensor, nn
 
-from adapterbook.baselines.incremental.base import Data, Images, Stack, descend, gather
-from adapterbook.baselines.incremental.heads import MaskedHead
+from adapterbook.baselines.incremental.base import Data, Images, MaskedHead, Stack, descend, gather
 from adapterbook.baselines.incremental.prompts import Prompted
 from adapterbook.methods.options import Count, NonNegative, Positive
 

@@ -15,9 +15,9 @@ from adapterbook.data.hashing import cells
 from adapterbook.errors import InputError
 from adapterbook.methods.options import Count, Index, check
 from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
+from adapterbook.notebooks.coto.painter import Painter
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import saved
-from adapterbook.runs.training.diffusion import Painter
 
 _THUMBNAIL = 96  # pixels, at most
 

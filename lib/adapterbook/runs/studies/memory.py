@@ -11,7 +11,7 @@ from adapterbook.methods.bridge import adapted_modules
 from adapterbook.runs.studies.bench import Trained
 from adapterbook.runs.training import process, saved
 from adapterbook.runs.training.encoding import IGNORE
-from adapterbook.runs.training.trainer import optimizer_for
+from adapterbook.runs.training.loop import optimizer_for
 
 
 def memory(run: Trained) -> dict[str, Any]:

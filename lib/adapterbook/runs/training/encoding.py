@@ -1,6 +1,7 @@
 """Turns rows into examples once, and examples into batches at each step."""
 
 import io
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ import torch
 from datasets import Dataset
 from PIL import Image, ImageOps
 from torch import Tensor
+from torch.nn.functional import affine_grid, grid_sample
 
 from adapterbook.data.hashing import cells, image_bytes
 from adapterbook.data.pixels import upright_rgb
@@ -178,3 +180,20 @@ class Prompts:
         whole = [row["input_ids"] + row["answer"] for row in rows]
         labels = [[IGNORE] * len(row["input_ids"]) + row["answer"] for row in rows]
         return {**_tokens(whole, self.tokenizer.pad_token_id), "labels": pad(labels, IGNORE)}
+
+
+_AREA = (0.08, 1.0)
+_ASPECT = math.log(4 / 3)
+
+
+def crop_and_flip(pixels: Tensor) -> Tensor:
+    """Stretch a random rectangle of each image to its full size, and mirror half of them."""
+    area, aspect, across, down, side = torch.rand(5, len(pixels))
+    area = _AREA[0] + (_AREA[1] - _AREA[0]) * area
+    aspect = (_ASPECT * (2 * aspect - 1)).exp()
+    width, height = (area * aspect).sqrt().clamp(max=1), (area / aspect).sqrt().clamp(max=1)
+    maps = torch.zeros(len(pixels), 2, 3)
+    maps[:, 0, 0], maps[:, 1, 1] = torch.where(side < 0.5, -width, width), height
+    maps[:, 0, 2], maps[:, 1, 2] = (1 - width) * (2 * across - 1), (1 - height) * (2 * down - 1)
+    grid = affine_grid(maps.to(pixels), list(pixels.shape), align_corners=False)
+    return grid_sample(pixels, grid, "bicubic", padding_mode="border", align_corners=False)

@@ -10,22 +10,187 @@ from datasets import Dataset
 from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, mse_loss
+from torch.nn.functional import cross_entropy, mse_loss, normalize
 from transformers import GenerationConfig, LogitsProcessorList
 
 import adapterbook as ab
 from adapterbook.data.cutting import label_array
 from adapterbook.data.task import Kind, Task
 from adapterbook.errors import InputError
-from adapterbook.methods.bridge import method_of
+from adapterbook.methods.bridge import head_modules, method_of
+from adapterbook.methods.heads import GrowingHead, GrowingLinear
+from adapterbook.methods.targets import find_heads
 from adapterbook.runs.files import damaged
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
-from adapterbook.runs.training import adapting, encoding, features, models, process
-from adapterbook.runs.training.augmenting import crop_and_flip
-from adapterbook.runs.training.encoding import Batch, Examples, Row
-from adapterbook.runs.training.head import Head, prepare_head
-from adapterbook.runs.training.losses import answer_loss
+from adapterbook.runs.training import adapting, encoding, models, process
+from adapterbook.runs.training.encoding import IGNORE, Batch, Examples, Row, crop_and_flip
+from adapterbook.runs.training.models import Base
+
+
+def answer_loss(model: Any, output_layer: nn.Module, batch: Batch, *, routed: bool) -> Tensor:
+    """Return the model's own loss, computing logits only where an answer token is predicted.
+
+    In a small model the output layer is a good part of the work, and most tokens are prompt.
+
+    Args:
+        model: A decoder-only model, wrapped or not.
+        output_layer: Its projection onto the vocabulary.
+        batch: ``input_ids``, ``attention_mask`` and ``labels``.
+        routed: Whether the model routes on its prompt, whose end it can no longer read from labels.
+    """
+    inputs = dict(batch)
+    labels = inputs.pop("labels")
+    if routed:
+        inputs["prompt_mask"] = (labels == IGNORE) & inputs["attention_mask"].bool()
+    targets = labels[:, 1:]
+    wanted = targets != IGNORE
+
+    def select(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        return arguments[0][:, :-1][wanted][None]  # (1, answer tokens, width)
+
+    with output_layer.register_forward_pre_hook(select):
+        logits = model(**inputs, use_cache=False).logits
+    return cross_entropy(logits[0].float(), targets[wanted])
+
+
+class HeadOnly(nn.Module):
+    """A model's head, which reads stored features in place of the model's inputs."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        return {"logits": self.head(features)}
+
+
+def collate(rows: Sequence[Row]) -> Batch:
+    """Batch stored features."""
+    return {"features": torch.stack([row["features"] for row in rows])}
+
+
+def read_by(layer: nn.Module, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Run the model. Return what a layer of its head needs of each example, and the logits."""
+    seen: list[Tensor] = []
+    with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        logits = model(**batch)["logits"]
+    (found,) = seen
+    if found.ndim != 3 or "attention_mask" not in batch:
+        return found, logits
+    if any(layer.children()):  # a head of several layers, as RoBERTa's, reads the first token
+        return found[:, :1], logits
+    last = batch["attention_mask"].sum(dim=1) - 1  # a decoder keeps the scores of the last
+    return found[torch.arange(len(found)), last], logits
+
+
+#: A fixed head's logits are about this multiple of the cosine to each class's mean.
+_SHARPNESS = 20.0
+
+
+def _linears(modules: list[nn.Module]) -> list[Any]:
+    inside = (layer for module in modules for layer in module.modules())
+    return [layer for layer in inside if isinstance(layer, nn.Linear | GrowingLinear)]
+
+
+@torch.no_grad()
+def prepare_head(base: Base, *, pass_through: bool) -> None:
+    """Put the head in float32, and draw its output layer anew even if the checkpoint has one.
+
+    With ``pass_through``, any hidden layers of the head hand on the backbone's features, shrunk to
+    where their activation is linear, in place of a random projection of them.
+    """
+    heads = [getattr(base.model, name) for name in find_heads(base.model)]
+    for module in (*heads, *map(base.model.get_submodule, base.unset)):
+        module.float()
+    layers = _linears(heads)
+    for layer in layers if pass_through else layers[-1:]:
+        if layer is layers[-1]:
+            layer.weight.normal_(std=0.02)
+        else:
+            nn.init.eye_(layer.weight).mul_(0.01)
+        if layer.bias is not None:
+            layer.bias.zero_()
+
+
+class Head:
+    """The trained copy of a model's head. A model that generates has an empty one.
+
+    Args:
+        model: The PEFT model or, in full fine-tuning, ``core`` itself.
+        core: The Transformers model.
+    """
+
+    def __init__(self, model: Any, core: Any) -> None:
+        self._model, self._core = model, core
+        plain = [getattr(core, name) for name in find_heads(core)]
+        self.modules: list[nn.Module] = plain if model is core else head_modules(core)
+        self._growing: GrowingHead | None = None
+
+    @property
+    def output(self) -> Any:
+        """The layer that gives the logits."""
+        return _linears(self.modules)[-1]
+
+    @property
+    def closed(self) -> int:
+        """How many classes belong to earlier tasks."""
+        return len(getattr(self.output, "closed_weight", ()))
+
+    def weights(self) -> list[nn.Parameter]:
+        """Return the head's parameters."""
+        return [weight for module in self.modules for weight in module.parameters()]
+
+    def size(self) -> int:
+        """Count the head's values, frozen rows included."""
+        values = (value for module in self.modules for value in module.state_dict().values())
+        return sum(value.numel() for value in values if value.is_floating_point())
+
+    def next_task(self, new_classes: int, *, continual: bool) -> None:
+        """Grow the head. Every method gets the continual ones' frozen rows and masked loss."""
+        if continual:
+            ab.next_task(self._model, new_classes)
+        elif new_classes:
+            self._growing = self._growing or GrowingHead(self._core, self.modules)
+            self._growing.grow(new_classes)
+
+    def release(self) -> None:
+        """Leave plain layers, which PEFT and Transformers load without this package."""
+        if self._growing:
+            self._growing.release()
+            self._growing = None
+
+    @torch.no_grad()
+    def clear(self) -> None:
+        """Set the open classes' rows to zero."""
+        if not _linears(self.modules):
+            raise InputError(
+                "zero_rows needs a linear head, and this method has none. Leave it out."
+            )
+        getattr(self.output, "open_weight", self.output.weight).zero_()
+
+    @torch.no_grad()
+    def set_means(self, features: Tensor, labels: Tensor, earlier: int) -> None:
+        """Point each open class's row at its mean feature, so that the nearest by cosine wins.
+
+        Args:
+            features: The output layer's inputs, one row for each example.
+            labels: Their classes.
+            earlier: How many tasks have set these rows before. The new mean joins theirs.
+        """
+        prefix = "open_" if isinstance(self.output, GrowingLinear) else ""
+        weight, bias = (getattr(self.output, prefix + name) for name in ("weight", "bias"))
+        sums = torch.zeros(weight.shape).index_add_(0, labels - self.closed, features.float())
+        weight.copy_(normalize(earlier * normalize(weight) + normalize(sums).to(weight)))
+        if bias is not None:
+            bias.zero_()
+
+    @torch.no_grad()
+    def fix(self, features: Tensor, labels: Tensor) -> None:
+        """Set the rows as :meth:`set_means` does, at a length that a loss can train against."""
+        self.set_means(features, labels, earlier=0)
+        self.output.weight.mul_(_SHARPNESS / features.float().norm(dim=1).mean().item())
+
 
 _EVAL_BATCH, _LOSS_BATCH = 32, 8
 
@@ -132,7 +297,7 @@ class Learner:
         if spec.training.checkpointing:
             self.core.gradient_checkpointing_enable({"use_reentrant": False})
         if self.frozen and not (spec.training.augment and self.steps) and self._head_suffices():
-            self.net = features.HeadOnly(self.head.modules[0])
+            self.net = HeadOnly(self.head.modules[0])
 
     def _encoder(self, base: models.Base) -> Any:
         data, config = self.spec.data, base.model.config
@@ -162,7 +327,7 @@ class Learner:
         self.model.eval()
         with torch.no_grad(), self._autocast():
             (head,), batch = self.head.modules, self._on_device(self.encoder.collate(rows))
-            stored, logits = features.read_by(head, self.model, batch)
+            stored, logits = read_by(head, self.model, batch)
             return torch.allclose(head(stored), logits, rtol=0.02, atol=1e-5)
 
     def _autocast(self) -> torch.autocast:
@@ -172,7 +337,7 @@ class Learner:
         return {name: values.to(self.device) for name, values in batch.items()}
 
     def _inputs(self, rows: Sequence[Row]) -> Batch:
-        return features.collate(rows) if "features" in rows[0] else self.encoder.collate(rows)
+        return collate(rows) if "features" in rows[0] else self.encoder.collate(rows)
 
     def _batches(self, examples: Examples) -> Iterator[tuple[list[int], Batch]]:
         """Yield row numbers and their inputs, sorted by length so that little is padding."""
@@ -188,7 +353,7 @@ class Learner:
 
     def _read_by(self, layer: nn.Module, net: nn.Module, examples: Examples) -> Tensor:
         def read(batch: Batch) -> Tensor:
-            return features.read_by(layer, net, batch)[0].to("cpu", copy=True)
+            return read_by(layer, net, batch)[0].to("cpu", copy=True)
 
         net.eval()
         return torch.stack(self._each(examples, read))

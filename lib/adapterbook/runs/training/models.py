@@ -4,19 +4,21 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, PreTrainedTokenizerFast
 from transformers.utils import cached_file
 
 from adapterbook.data.task import Kind
-from adapterbook.errors import InputError
+from adapterbook.errors import InputError, unknown
 from adapterbook.runs import inputs
 from adapterbook.runs.files import damaged
-from adapterbook.runs.training import tiny
 
 RESIZABLE = ("vit", "deit", "dinov2", "dinov2_with_registers")
 _FILES = "config.json, safetensors weights, and a tokenizer or preprocessor_config.json"
@@ -48,13 +50,13 @@ def load_base(
     With a ``prompt``, the model is CLIP, and has no head but a prompt for each label.
     """
     prompts = [prompt.replace("{}", label.replace("_", " ")) for label in labels] if prompt else []
-    if name.startswith(tiny.PREFIX) and not Path(name).is_dir():
-        config = _with_head(tiny.config(name), kind, labels)
-        model = tiny.model(_auto_class(name, config, kind, prompts), config).to(dtype).eval()
+    if name.startswith(TINY) and not Path(name).is_dir():
+        config = _with_head(tiny_config(name), kind, labels)
+        model = tiny_model(_auto_class(name, config, kind, prompts), config).to(dtype).eval()
         if prompts:
-            model.set_prompts(tiny.tokenizer(name), prompts)
+            model.set_prompts(tiny_tokenizer(name), prompts)
         images = kind == "image_classification"
-        return Base(model, {"size": tiny.PIXELS} if images else tiny.tokenizer(name), None)
+        return Base(model, {"size": _PIXELS} if images else tiny_tokenizer(name), None)
     with explained(name):
         found = Path(cached_file(name, "config.json", revision=revision) or "config.json")
         local = Path(name).is_dir()
@@ -146,7 +148,7 @@ def name_classes(config: Any, labels: tuple[str, ...]) -> None:
 
 def _auto_class(name: str, config: Any, kind: Kind, prompts: Sequence[str]) -> Any:
     if prompts:
-        from adapterbook.runs.training.prompted import PromptedClip
+        from adapterbook.notebooks.coto.prompted import PromptedClip
 
         if config.model_type != "clip" or kind != "image_classification":
             raise InputError(
@@ -201,3 +203,81 @@ def fit_positions(model: Any, size: int) -> None:
     embeddings.image_size = embeddings.patch_embeddings.image_size = (size, size)
     embeddings.patch_embeddings.num_patches = patches
     config.image_size = size
+
+
+TINY = "tiny/"
+_PIXELS = 16
+_SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}
+_TEXT = {"vocab_size": 259, "bos_token_id": 0, "pad_token_id": 1, "eos_token_id": 2}
+_SHAPE = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+# Weights are drawn wider than usual, or the frozen parts would pass on next to nothing.
+_BLOCKS = {**_SHAPE, "initializer_range": 0.15}
+_DECODER = {**_TEXT, **_SHAPE, "initializer_range": 0.25}
+_IMAGE = {**_BLOCKS, "image_size": _PIXELS, "patch_size": 8}
+_TOWER = {**_SHAPE, "intermediate_size": 64, "num_hidden_layers": 3}
+_ENCODER = {
+    **_TEXT,
+    **_BLOCKS,
+    "intermediate_size": 64,
+    "max_position_embeddings": 514,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+_TINY_CONFIGS: dict[str, dict[str, Any]] = {
+    "vit": {**_IMAGE, "intermediate_size": 64},
+    "dinov2": {**_IMAGE, "mlp_ratio": 2},
+    "clip": {"text_config": {**_TEXT, **_TOWER}, "vision_config": {**_IMAGE, **_TOWER}},
+    "bert": _ENCODER,
+    "roberta": _ENCODER,
+    "deberta-v2": {  # the class of DeBERTa-v3, with its settings
+        **_ENCODER,
+        **{"relative_attention": True, "share_att_key": True, "position_biased_input": False},
+        **{"pos_att_type": ["p2c", "c2p"], "position_buckets": 16, "pooler_hidden_size": 32},
+    },
+    "t5": {
+        **_TEXT,
+        **{"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2},
+        "decoder_start_token_id": 1,
+        "dropout_rate": 0.0,
+    },
+    "llama": {**_DECODER, "intermediate_size": 64, "num_key_value_heads": 1},
+    "gpt2": {
+        **_DECODER,
+        "n_inner": 64,
+        "tie_word_embeddings": False,
+        "attn_pdrop": 0.0,
+        "embd_pdrop": 0.0,
+        "resid_pdrop": 0.0,
+    },
+}
+
+
+def tiny_config(name: str) -> Any:
+    """Return the configuration of a tiny model."""
+    family = name.removeprefix(TINY)
+    if family not in _TINY_CONFIGS:
+        raise unknown("model", name, [TINY + known for known in _TINY_CONFIGS])
+    return AutoConfig.for_model(family, **deepcopy(_TINY_CONFIGS[family]))
+
+
+def tiny_model(auto_class: Any, settings: Any) -> Any:
+    """Build a model whose backbone does not depend on the seed or on the size of the head."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)
+        build = getattr(auto_class, "from_config", auto_class)
+        reference, built = build(tiny_config(settings.model_type)), build(settings)
+    built.base_model.load_state_dict(reference.base_model.state_dict())
+    return built
+
+
+def tiny_tokenizer(name: str) -> Any:
+    """Return a tokenizer with one token for each byte, and the family's usual special tokens."""
+    pieces = [*_SPECIAL.values(), *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    core = Tokenizer(models.BPE({piece: index for index, piece in enumerate(pieces)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    single = {"roberta": "<s> $A </s>", "t5": "$A </s>"}.get(name.removeprefix(TINY), "<s> $A")
+    core.post_processor = processors.TemplateProcessing(
+        single, f"{single} $B </s>", [("<s>", 0), ("</s>", 2)]
+    )
+    return PreTrainedTokenizerFast(tokenizer_object=core, model_max_length=512, **_SPECIAL)

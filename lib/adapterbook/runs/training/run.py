@@ -19,11 +19,11 @@ from adapterbook.runs.files import writing
 from adapterbook.runs.outcome import Outcome, rounded
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, probes, process, saved
-from adapterbook.runs.training.checkpoints import Checkpoints, History
 from adapterbook.runs.training.encoding import Examples, Row
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor, mark
 from adapterbook.runs.training.learner import Diverged, Problem
-from adapterbook.runs.training.trainer import fit
+from adapterbook.runs.training.loop import fit
+from adapterbook.runs.training.saved import Checkpoints, History
 
 Progress = Callable[[int, int], None]
 _TIMED_STEPS = 4

@@ -13,8 +13,7 @@ from adapterbook.errors import InputError
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, process
 from adapterbook.runs.training.encoding import Batch, Examples, Row
-from adapterbook.runs.training.head import Head
-from adapterbook.runs.training.learner import Diverged, Learner, Problem
+from adapterbook.runs.training.learner import Diverged, Head, Learner, Problem
 from adapterbook.runs.training.models import Base
 
 _WEIGHTS = "baseline.safetensors"

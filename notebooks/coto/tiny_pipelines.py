@@ -7,7 +7,8 @@ import transformers
 from tokenizers.pre_tokenizers import ByteLevel
 
 from adapterbook.errors import unknown
-from adapterbook.runs.training.diffusion.pipelines import Latents, Pipeline, Pixels
+
+from .pipelines import Latents, Pipeline, Pixels
 
 _WIDTH = 16
 _LAYERS = {"block_out_channels": (_WIDTH, _WIDTH), "layers_per_block": 1, "norm_num_groups": 4}

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.random import RandomState
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader
@@ -19,7 +20,6 @@ from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArgu
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Training
 from adapterbook.runs.training import adapting, process
-from adapterbook.runs.training.batches import plan
 from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.learner import Diverged, Learner
 
@@ -204,3 +204,24 @@ class _Report(TrainerCallback):
             self.on_step(state.global_step, {"loss": logs["loss"], **kept}, self.optimizer)
             if not math.isfinite(logs["loss"]):
                 raise Diverged
+
+
+_POOL = 50  # batches sorted together
+
+
+def plan(lengths: np.ndarray, steps: int, batch_size: int, seed: tuple[int, ...]) -> np.ndarray:
+    """Return the rows of every step, shape ``(steps, batch_size)``.
+
+    Each epoch is shuffled and cut into pools. A pool is sorted by length before it is cut into
+    batches, which spares most padding, and the batches are shuffled again. The rows that do not
+    fill a batch sit that epoch out.
+    """
+    random = RandomState(seed)
+    size = max(len(lengths) // batch_size, 1) * batch_size
+    batches: list[np.ndarray] = []
+    while len(batches) < steps:
+        order = np.resize(random.permutation(len(lengths)), size)
+        pool = np.arange(size) // (_POOL * batch_size)
+        order = order[np.lexsort((lengths[order], pool))]
+        batches.extend(random.permutation(order.reshape(-1, batch_size)))
+    return np.array(batches[:steps], dtype=int).reshape(steps, batch_size)
