@@ -13,7 +13,7 @@ from torch import Tensor
 import adapterbook as ab
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.targets import find_heads, find_targets
-from adapterbook.runs.training.learner import answer_loss
+from adapterbook.runs.training.kinds import answer_loss
 from adapterbook.runs.training.models import fit_positions, load_base
 
 Arm = Callable[[], object]

@@ -24,7 +24,7 @@ from adapterbook.runs.training.evaluation import fastest
 from adapterbook.runs.training.learner import Learner, Problem
 from adapterbook.runs.training.loop import fit, plan
 from adapterbook.runs.training.models import fit_positions
-from adapterbook.runs.training.saved import tasks_of
+from adapterbook.runs.training.saved import learner_for, tasks_of
 from benchmarks.harness import Bench, agree, disturb
 
 
@@ -32,7 +32,7 @@ def _learner(bench: Bench, model: str, data: Data, method: Method) -> tuple[Lear
     training = Training(steps=2 if bench.smoke else 6, lr=1e-5, batch_size=8)
     spec = Spec(model=bench.name(model), data=data, method=method, training=training)
     (task,) = tasks_of(spec)
-    learner = Learner(spec, Problem.of([task]))
+    learner = learner_for(spec, Problem.of([task]))
     disturb(learner.model)
     return learner, task
 

@@ -1,4 +1,4 @@
-"""A diffusion model's U-Net under one method."""
+"""A diffusion model's U-Net under one method. Only loading a model imports diffusers."""
 
 import json
 from collections.abc import Sequence
@@ -13,17 +13,15 @@ from transformers.utils import cached_file
 from adapterbook.data.hashing import cells
 from adapterbook.errors import InputError
 from adapterbook.runs import inputs
-from adapterbook.runs.registry import GATED, METHODS
-from adapterbook.runs.spec import Spec
-from adapterbook.runs.training import adapting, encoding, models, process
+from adapterbook.runs.registry import METHODS
+from adapterbook.runs.training import encoding, models
 from adapterbook.runs.training.encoding import Batch, Examples, Row
-from adapterbook.runs.training.learner import Diverged, Head, Learner, Problem
+from adapterbook.runs.training.learner import Learner, finite
 from adapterbook.runs.training.models import TINY, explained
 
 from . import tiny_pipelines
 from .pipelines import Latents, Pipeline, Pixels
 
-_METHODS = ("frozen", *GATED, "coto")
 #: A held-out picture is scored at this many evenly spaced levels of noise.
 _LEVELS = 8
 _SAMPLED_TOGETHER = 16
@@ -32,28 +30,38 @@ _SAMPLED_TOGETHER = 16
 class Painter(Learner):
     """A learner that is trained to find the noise in pictures. It has one task and no head."""
 
-    def __init__(self, spec: Spec, problem: Problem, revision: str | None = None) -> None:
-        _check(spec)
-        self.spec, self.problem, self.kind, self.task = spec, problem, problem.kind, 0
-        self.method, self.device = METHODS[spec.method.name], process.join(spec.device)
-        self.frozen, self.by_means = spec.method.name == "frozen", False
-        self.steps = 0 if self.frozen else spec.training.steps
+    def _check(self) -> None:
+        spec, training = self.spec, self.spec.training
+        suited = ("frozen", *METHODS["coto"].gates, "coto")
+        if spec.method.name not in suited:
+            raise InputError(
+                f"A diffusion model takes {', '.join(suited)}, not {spec.method.name}."
+            )
+        asked = {
+            "head": training.head != "trained",
+            "augment": training.augment,
+            "probes": spec.probes,
+        }
+        for name, value in asked.items():
+            if value:
+                raise InputError(f"A diffusion model takes no {name}. Leave that setting out.")
+        super()._check()
 
-        dtype = torch.bfloat16 if spec.precision == "bf16" else torch.float32
-        self.pipeline, self.revision = load_pipeline(spec.model, dtype, revision)
-        size = self.pipeline.size = spec.data.image_size or self.pipeline.size
-        if size % self.pipeline.stride:
+    def _load(self, dtype: torch.dtype, revision: str | None) -> models.Base:
+        self.pipeline, revision = load_pipeline(self.spec.model, dtype, revision)
+        self.pipeline.size = self.spec.data.image_size or self.pipeline.size
+        if self.pipeline.size % self.pipeline.stride:
             raise InputError(f"image_size must be a multiple of {self.pipeline.stride} pixels.")
-        self.encoder = encoding.Images({}, None, size)
         self.pipeline.to(self.device)
-        self.core = self.pipeline.unet
-        if spec.training.checkpointing:
-            self.core.enable_gradient_checkpointing()
-        process.reseed(spec.seed, "adapter")
-        base = models.Base(self.core, {}, self.revision)
-        # As for a model of images, PEFT has no task type for a U-Net.
-        self.model = self.net = adapting.adapt(base, spec, "image_classification")
-        self.head = Head(self.model, self.core)
+        base = models.Base(self.pipeline.unet, {}, revision)
+        self.encoder = self._encoder(base)
+        return base
+
+    def _encoder(self, base: models.Base) -> Any:
+        return encoding.Images(base.processor, None, self.pipeline.size)
+
+    def _enable_checkpointing(self) -> None:
+        self.core.enable_gradient_checkpointing()
 
     def pictures(self, rows: Dataset) -> Tensor:
         """Return a split's pictures at the model's size, with values from -1 to 1."""
@@ -68,7 +76,7 @@ class Painter(Learner):
     def collate(self, rows: Sequence[Row]) -> Batch:
         return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
-    def loss(self, net: nn.Module, batch: Batch) -> Tensor:
+    def _task_loss(self, net: nn.Module, batch: Batch) -> Tensor:
         count = len(batch["clean"])
         # One draw spaces the batch's levels evenly, which steadies the gradient of a small batch.
         depths = (torch.rand(1) + torch.arange(count) / count) % 1
@@ -81,10 +89,10 @@ class Painter(Learner):
         generator, losses = torch.Generator().manual_seed(0), []
         depths = (torch.arange(_LEVELS) + 0.5) / _LEVELS
         for row in examples.rows:
-            batch = self._on_device(self.collate([row] * _LEVELS))
+            batch = self.on_device(self.collate([row] * _LEVELS))
             noise = torch.randn(batch["clean"].shape, generator=generator)
             losses.append(self._errors(self.net, batch, depths, noise).mean())
-        return _finite(torch.stack(losses)).tolist()
+        return finite(torch.stack(losses)).tolist()
 
     def _errors(self, net: nn.Module, batch: Batch, depths: Tensor, noise: Tensor) -> Tensor:
         """Noise each example to a depth from 0 to 1, and return its weighted squared error."""
@@ -108,23 +116,7 @@ class Painter(Learner):
             generators = [torch.Generator().manual_seed(each) for each in some.tolist()]
             with self._autocast():
                 pictures.append(self.pipeline.sample(prompt, generators, steps).cpu())
-        return _finite(torch.cat(pictures)).clamp(-1, 1)
-
-
-def _finite(values: Tensor) -> Tensor:
-    if not values.isfinite().all():
-        raise Diverged
-    return values
-
-
-def _check(spec: Spec) -> None:
-    if spec.method.name not in _METHODS:
-        raise InputError(f"A diffusion model takes {', '.join(_METHODS)}, not {spec.method.name}.")
-    training = spec.training
-    asked = {"head": training.head != "trained", "augment": training.augment, "probes": spec.probes}
-    for name, value in asked.items():
-        if value:
-            raise InputError(f"A diffusion model takes no {name}. Leave that setting out.")
+        return finite(torch.cat(pictures)).clamp(-1, 1)
 
 
 def load_pipeline(

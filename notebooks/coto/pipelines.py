@@ -38,7 +38,7 @@ class Pipeline:
         raise NotImplementedError
 
     def denoise(self, net: nn.Module, noisy: Tensor, levels: Tensor, batch: Batch) -> Tensor:
-        """Predict the noise with ``net``, which is the U-Net as a trainer wrapped it."""
+        """Predict the noise with ``net``, which is the U-Net as Accelerate wrapped it."""
         raise NotImplementedError
 
     def sample(self, prompt: str, generators: Sequence[torch.Generator], steps: int) -> Tensor:

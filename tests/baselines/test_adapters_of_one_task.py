@@ -194,3 +194,8 @@ def test_adalora_ends_at_its_budget_and_the_penalty_makes_its_factors_orthogonal
         downs = [value for key, value in saved.items() if "lora_A" in key]
         gaps.append(sum((A @ A.T - torch.eye(6)).norm() for A in downs))
     assert gaps[1] < gaps[0] / 2
+
+
+def test_adalora_starts_above_a_high_target(tmp_path):
+    train(make("vit", "adalora", {"target_r": 16}), tmp_path)
+    assert {len(value) for key, value in weights(tmp_path).items() if "lora_E" in key} == {24}

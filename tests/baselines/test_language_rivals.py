@@ -19,7 +19,7 @@ from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
 from adapterbook.runs.training import train
 from adapterbook.runs.training.encoding import Prompts
-from adapterbook.runs.training.learner import Learner
+from adapterbook.runs.training.kinds import Writer
 from adapterbook.runs.training.models import load_base
 from training_specs import make, weights
 
@@ -163,13 +163,13 @@ def test_a_runs_loss_holds_the_penalty(tmp_path):
 
 
 def test_replay_mixes_in_its_share_of_the_old_task(tmp_path, monkeypatch):
-    collate, seen = Learner.collate, set()
+    collate, seen = Writer.collate, set()
 
     def spy(self, rows):
         seen.update((self.task, tuple(row["input_ids"])) for row in rows)
         return collate(self, rows)
 
-    monkeypatch.setattr(Learner, "collate", spy)
+    monkeypatch.setattr(Writer, "collate", spy)
     data = TWO | {"max_train": 20, "final_only": True}
     outcome = train(make("t5", data=data, steps=1, batch_size=24, replay=0.2), tmp_path)
     first, second = ({row for task, row in seen if task == at} for at in range(2))

@@ -1,7 +1,5 @@
 """The few-shot recipes: a fixed head, CLIP's prompts, augmentation, and CoTo's rivals."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 import transformers
@@ -10,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from adapterbook.baselines.regularisers import ProgressiveDropout, StochasticDepth
 from adapterbook.errors import InputError
+from adapterbook.methods.base import Step
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.targets import block_of, find_targets
 from adapterbook.runs.training import models, score, train
@@ -99,32 +98,30 @@ def lora_clip():
     return get_peft_model(clip, config).train()
 
 
-def call(callback, event, model, step):
-    state = SimpleNamespace(global_step=step, max_steps=400)
-    getattr(callback, event)(SimpleNamespace(seed=0), state, None, model=model)
-
-
 def test_progressive_dropout_falls_to_its_last_rate():
-    model, callback = lora_clip(), ProgressiveDropout(last_rate=0.25)
+    model = lora_clip()
+    driver = ProgressiveDropout(last_rate=0.25).on(model, seed=0)
     for step, rate in {0: 0.9, 150: 0.575, 300: 0.25, 399: 0.25}.items():
-        call(callback, "on_step_begin", model, step)
+        driver.begin_step(Step(None, step, 400))
         rates = [layer.lora_dropout["default"].p for layer in adapted_modules(model).values()]
         assert rates == pytest.approx([rate] * 12)
 
 
 def test_stochastic_depth_skips_deep_blocks_most_and_then_scales_them():
-    model, callback, x = lora_clip(), StochasticDepth(), torch.randn(1, 32)
+    model, x = lora_clip(), torch.randn(1, 32)
+    driver = StochasticDepth().on(model, seed=0)
     layers, chances = list(adapted_modules(model).values()), [5 / 6, 4 / 6, 3 / 6] * 2
     on = []
     for step in range(400):
-        call(callback, "on_step_begin", model, step)
+        driver.begin_step(Step(None, step, 400))
         on.append([not torch.equal(layer(x), layer.base_layer(x)) for layer in layers])
-        call(callback, "on_step_end", model, step)
     on = torch.tensor(on).float()
     assert torch.equal(on[:, ::2], on[:, 1::2])
     assert on[:, ::2].mean(dim=0).tolist() == pytest.approx(chances, abs=0.07)
     before = [layer.get_delta_weight("default") for layer in layers[::2]]
-    call(callback, "on_train_end", model, 400)
+    driver.begin_step(Step(None, 400, 400))
+    assert not any(torch.equal(layer(x), layer.base_layer(x)) for layer in layers)
+    driver.end_task([])
     for layer, update, chance in zip(layers[::2], before, chances, strict=True):
         torch.testing.assert_close(layer.get_delta_weight("default"), chance * update)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from PIL import Image
 from transformers import AutoModel
 
@@ -15,8 +16,8 @@ from adapterbook.data import prepared
 from adapterbook.data.loading import load
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
-from adapterbook.runs.registry import METHODS
-from adapterbook.runs.training import models, predict, score, step_seconds, train
+from adapterbook.runs.registry import METHODS, Registration
+from adapterbook.runs.training import adapting, models, predict, score, step_seconds, train
 from adapterbook.runs.training.learner import Learner
 from training_specs import make, result, weights
 
@@ -145,6 +146,11 @@ def test_a_diverged_run_says_so(method, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.fixture(scope="module")
+def plain_curves(tmp_path_factory):
+    return train(make(), tmp_path_factory.mktemp("plain")).curves
+
+
 def test_a_methods_own_numbers_become_curves(tmp_path):
     outcome = train(make("vit", "coto", {"adapter": "dora", "r": 2, "ramp": 1}), tmp_path)
     assert np.all(np.diff(outcome.curves["adapterbook/p"]) > 0)
@@ -166,8 +172,21 @@ def test_a_methods_own_numbers_become_curves(tmp_path):
     ],
     ids=str,
 )
-def test_each_setting_has_an_effect(change, tmp_path):
-    assert train(make(**change), tmp_path).curves != train(make(), tmp_path).curves
+def test_each_setting_has_an_effect(change, plain_curves, tmp_path):
+    assert train(make(**change), tmp_path).curves != plain_curves
+
+
+def test_a_method_registered_by_its_class_trains_a_group_at_a_multiple(tmp_path, monkeypatch):
+    monkeypatch.setitem(METHODS, "plus", Registration(1, LoraConfig, rate_groups={"lora_B": 4.0}))
+    train(make(method="plus", steps=1, lr=0.01), tmp_path)
+    moved = max(up.abs().max() for name, up in weights(tmp_path).items() if "lora_B" in name)
+    assert moved == pytest.approx(0.04, rel=1e-3)  # Adam's first step is its learning rate
+
+
+def test_each_registered_rank_is_an_option():
+    for name, method in METHODS.items():
+        if method.rank:
+            adapting.check(make(method=name, options={method.rank: 2}))
 
 
 @pytest.mark.parametrize(

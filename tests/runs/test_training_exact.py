@@ -15,16 +15,17 @@ from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.runs.training import encoding, saved, train
 from adapterbook.runs.training.evaluation import merged
-from adapterbook.runs.training.learner import Learner, Problem
+from adapterbook.runs.training.learner import Problem
 from adapterbook.runs.training.loop import plan
 from adapterbook.runs.training.models import fit_positions, load_base
+from adapterbook.runs.training.saved import learner_for
 from training_specs import make, weights
 
 
 def opened(spec):
     """A learner whose adapter is away from zero, and its training examples."""
     tasks = saved.tasks_of(spec)
-    learner = Learner(spec, Problem.of(tasks))
+    learner = learner_for(spec, Problem.of(tasks))
     for weight in learner.trainable():
         weight.data.add_(0.1 * torch.randn_like(weight))
     return learner, learner.encode(tasks[0].train.select(range(0, 80, 7)))
@@ -92,10 +93,10 @@ def test_stored_features_train_the_same_head(model, tmp_path, monkeypatch):
     # Stored features have no length, so the batches match only if lengths are ignored.
     monkeypatch.setattr(encoding.Examples, "lengths", lambda self: np.zeros(len(self.rows)))
     spec = make(model, "frozen", data=data, optimizer="sgd")
-    learner = Learner(spec, Problem.of(saved.tasks_of(spec)))
+    learner = learner_for(spec, Problem.of(saved.tasks_of(spec)))
     assert learner.net is not learner.model
     train(spec, tmp_path / "fast")
-    monkeypatch.setattr(Learner, "_head_suffices", lambda self: False)
+    monkeypatch.setattr(type(learner), "_head_suffices", lambda self: False)
     train(spec, tmp_path / "slow")
     torch.testing.assert_close(weights(tmp_path / "fast"), weights(tmp_path / "slow"))
 

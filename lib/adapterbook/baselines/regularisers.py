@@ -1,18 +1,18 @@
 """CoTo's rivals: other ways to keep a LoRA's adapters from relying on each other.
 
-Both are ``Trainer`` callbacks, and both leave an ordinary LoRA.
+Both leave an ordinary LoRA.
 """
 
 import math
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
-from transformers.trainer_callback import TrainerCallback
+from torch import Tensor, nn
 
+from adapterbook.methods.base import Driver, Step
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.coto import switched_off
 from adapterbook.methods.options import PositiveShare, Share, check_fields
@@ -20,7 +20,7 @@ from adapterbook.methods.targets import block_of
 
 
 @dataclass
-class ProgressiveDropout(TrainerCallback):
+class ProgressiveDropout(Driver):
     """Dropout on the adapters' inputs, at a rate that falls as CoTo's probability climbs.
 
     Args:
@@ -36,16 +36,16 @@ class ProgressiveDropout(TrainerCallback):
     def __post_init__(self) -> None:
         check_fields(self)
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        done = min(1.0, state.global_step / math.ceil(round(self.ramp * state.max_steps, 9)))
+    def begin_step(self, step: Step) -> None:
+        done = min(1.0, step.done / math.ceil(round(self.ramp * step.total, 9)))
         rate = self.last_rate + (self.first_rate - self.last_rate) * (1 - done)
-        for layer in adapted_modules(kwargs["model"]).values():
+        for layer in adapted_modules(self.model).values():
             for name in layer.active_adapters:
                 layer.lora_dropout[name] = nn.Dropout(rate)
 
 
 @dataclass
-class StochasticDepth(TrainerCallback):
+class StochasticDepth(Driver):
     """CoTo's gates, with chances that are constant in time and fall with depth.
 
     Block ``l`` of ``L`` is on with chance ``1 - deepest * l / L``. When training ends, its update
@@ -61,10 +61,10 @@ class StochasticDepth(TrainerCallback):
         check_fields(self)
         self._gates = ExitStack()
 
-    def chances(self, model: nn.Module) -> dict[str, float]:
+    def chances(self) -> dict[str, float]:
         """Return the chance that each block is on."""
         stacks: dict[str, list[str]] = {}
-        for block in dict.fromkeys(block_of(name) or name for name in adapted_modules(model)):
+        for block in dict.fromkeys(block_of(name) or name for name in adapted_modules(self.model)):
             stacks.setdefault(block.rpartition(".")[0], []).append(block)
         return {
             block: max(1 - self.deepest * depth / len(blocks), 1e-3)
@@ -72,28 +72,26 @@ class StochasticDepth(TrainerCallback):
             for depth, block in enumerate(blocks, start=1)
         }
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        if state.global_step == 0:  # undo what the end of an earlier task did
-            self._scale(kwargs["model"], -1)
+    def begin_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
+        self._scale(-1)  # undo what the end of an earlier task did
 
-    def on_step_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        model, rng = kwargs["model"], np.random.default_rng([args.seed, state.global_step])
-        chances = self.chances(model)
+    def begin_step(self, step: Step) -> None:
+        self._gates.close()
+        if step.done == step.total:
+            return
+        chances, rng = self.chances(), np.random.default_rng([self.seed, step.done])
         on: list[str] = []
         while not on:  # with every adapter off, the loss could have no gradient
             on = [block for block, chance in chances.items() if rng.random() < chance]
-        off = [name for name in adapted_modules(model) if (block_of(name) or name) not in on]
-        self._gates.enter_context(switched_off(model, off))
+        off = [name for name in adapted_modules(self.model) if (block_of(name) or name) not in on]
+        self._gates.enter_context(switched_off(self.model, off))
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._gates.close()
-
-    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._scale(kwargs["model"], 1)
+    def end_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
+        self._scale(1)
 
     @torch.no_grad()
-    def _scale(self, model: nn.Module, power: int) -> None:
-        chances = self.chances(model)
-        for name, layer in adapted_modules(model).items():
+    def _scale(self, power: int) -> None:
+        chances = self.chances()
+        for name, layer in adapted_modules(self.model).items():
             for adapter in layer.active_adapters:
                 layer.lora_B[adapter].weight.mul_(chances[block_of(name) or name] ** power)

@@ -19,7 +19,8 @@ from adapterbook.runs.machine import thread_limits
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import models, process
 from adapterbook.runs.training.encoding import Examples
-from adapterbook.runs.training.learner import Diverged, Learner, Problem
+from adapterbook.runs.training.learner import Diverged, Problem
+from adapterbook.runs.training.saved import learner_for
 
 _POOL = 200  # rows from which typical ones are picked
 _BATCHES = 3  # timed, after one that warms up
@@ -95,7 +96,7 @@ def _now() -> float:
 
 def _build_seconds(spec: Spec, task: Task) -> float:
     start = _now()
-    Learner(spec, Problem.of([task]))
+    learner_for(spec, Problem.of([task]))
     return _now() - start
 
 
@@ -104,7 +105,7 @@ def _example_seconds(spec: Spec, task: Task) -> tuple[float, float]:
 
     A run batches rows of like length together, so those timed here are all near the mean.
     """
-    learner, size = Learner(spec, Problem.of([task])), spec.training.batch_size
+    learner, size = learner_for(spec, Problem.of([task])), spec.training.batch_size
     pool = sample(task, None, _POOL, None, 0).train
     start = _now()
     examples = learner.encode(pool)

@@ -201,6 +201,30 @@ class Driven:
         """Return numbers worth logging."""
         return {}
 
+    def penalty(self) -> Tensor | float:
+        """Return what a run adds to the task's loss. Only some baselines add anything."""
+        return 0.0
+
+    def begin_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
+        """Act before a run trains a task, given batches of that task's inputs."""
+
+    def end_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
+        """Act once a run has trained the task, given the same."""
+
+
+class Driver(Driven):
+    """A way to train one of PEFT's own adapters. It is a dataclass, whose fields are options."""
+
+    @classmethod
+    def configure(cls, options: dict[str, Any], steps: int) -> dict[str, Any]:
+        """Complete the arguments of the adapter's config, for a task of so many steps."""
+        return options
+
+    def on(self, model: Any, seed: int) -> Self:
+        """Take the PEFT model to act on, and the run's seed."""
+        self.model, self.seed = model, seed
+        return self
+
 
 class Method(Driven):
     """One adapter on one model: its layers' updates, and what they share."""
@@ -263,13 +287,6 @@ class Method(Driven):
         """
         for name, update in self.updates.items() if self.continual else ():
             update.load_state_dict(other.updates[name].state_dict())
-
-    def penalty(self) -> Tensor | float:
-        """Return what a run adds to the task's loss. Only some baselines add anything."""
-        return 0.0
-
-    def end_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
-        """See batches of a task's inputs, once a run has trained it. Only a baseline looks."""
 
     def next_task(self, rank: int | None) -> Tensor | None:
         """Close the current task and open another. Return whatever :meth:`as_closed` needs."""

@@ -44,6 +44,11 @@ class Attachment:
         """Return what the method is doing, such as CoTo's probability, for your logs."""
         return {name: value for each in self._driven for name, value in each.stats().items()}
 
+    def drive(self, driven: Driven) -> None:
+        """Call the hooks of one more object at each step, such as AdaLoRA's ``Allocator``."""
+        self._driven.append(driven)
+        driven.begin_step(self._step())
+
     def remove(self) -> None:
         """Take off the hooks and CoTo's gates."""
         for handle in [*self._handles, *([self._gates] if self._gates else [])]:

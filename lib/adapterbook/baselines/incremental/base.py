@@ -1,4 +1,4 @@
-"""What every baseline is: open a task, begin it, train on a loss, end it, and score all classes."""
+"""What every baseline is made of: a head, and hooks to open, begin and end each task."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass

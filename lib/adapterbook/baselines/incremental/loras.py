@@ -1,4 +1,7 @@
-"""O-LoRA, InfLoRA, MoE-LoRA, and SD-LoRA's ablation with one direction."""
+r"""One LoRA for each task: :math:`W = W_0 + \sum_k w_k B_k A_k`.
+
+O-LoRA, InfLoRA, MoE-LoRA, and SD-LoRA's ablation with one direction all have this form.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass

@@ -9,7 +9,7 @@ from torch import Tensor
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.runs.studies.bench import Bench, Trained
-from adapterbook.runs.training.learner import Learner
+from adapterbook.runs.training.saved import learner_for
 
 
 @torch.no_grad()
@@ -26,7 +26,7 @@ def distances(runs: Sequence[Trained]) -> dict[str, Any]:
     vectors = [_factors(bench.model, name) for name in names]
     starts = {run.spec.seed: run.spec for run in runs}
     for spec in starts.values():
-        vectors.append(_factors(Learner(spec, bench.learner.problem).model, "default"))
+        vectors.append(_factors(learner_for(spec, bench.learner.problem).model, "default"))
     if len(set(map(len, vectors))) > 1:
         raise InputError("Distances need adapters of one rank, on the same modules.")
 

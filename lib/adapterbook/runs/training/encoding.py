@@ -20,6 +20,8 @@ from adapterbook.errors import InputError
 from adapterbook.runs.spec import Data
 
 IGNORE = -100
+#: CLIP-LoRA's crops: the range of their area, and the largest log of their aspect ratio.
+_AREA, _ASPECT = (0.08, 1.0), math.log(4 / 3)
 Row = dict[str, Any]
 Batch = dict[str, Tensor]
 
@@ -36,6 +38,10 @@ class Examples:
         return np.array(
             [len(row.get("input_ids", ())) + len(row.get("answer", ())) for row in self.rows]
         )
+
+    def targets(self) -> np.ndarray:
+        """Return how many terms each row gives the loss: one, or one for each answer token."""
+        return np.array([len(row.get("answer", [0])) for row in self.rows])
 
 
 def pad(rows: Sequence[Sequence[int]], value: int, *, left: bool = False) -> Tensor:
@@ -180,10 +186,6 @@ class Prompts:
         whole = [row["input_ids"] + row["answer"] for row in rows]
         labels = [[IGNORE] * len(row["input_ids"]) + row["answer"] for row in rows]
         return {**_tokens(whole, self.tokenizer.pad_token_id), "labels": pad(labels, IGNORE)}
-
-
-_AREA = (0.08, 1.0)
-_ASPECT = math.log(4 / 3)
 
 
 def crop_and_flip(pixels: Tensor) -> Tensor:

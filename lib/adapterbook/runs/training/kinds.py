@@ -1,40 +1,190 @@
-"""Runs a class-incremental baseline through the one training path."""
+"""One learner for each kind of task. That of diffusion models is in ``notebooks/coto``."""
 
+from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
+import numpy as np
 import torch
+from datasets import Dataset
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, mse_loss
+from transformers import GenerationConfig, LogitsProcessorList
 
 from adapterbook.baselines.incremental.base import Data, Images, Memos
+from adapterbook.data.cutting import label_array
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Spec
-from adapterbook.runs.training import adapting, process
-from adapterbook.runs.training.encoding import Batch, Examples, Row
-from adapterbook.runs.training.learner import Diverged, Head, Learner, Problem
-from adapterbook.runs.training.models import Base
+from adapterbook.runs.training import adapting, encoding, models, process
+from adapterbook.runs.training.encoding import IGNORE, Batch, Examples, Row
+from adapterbook.runs.training.learner import Diverged, Head, Learner, Problem, finite, read_by
 
-_WEIGHTS = "baseline.safetensors"
+_BASELINE_WEIGHTS = "baseline.safetensors"
 
 
-class Baseline(Learner):
-    """A learner whose method has its own head, and its own work at each end of a task."""
+class HeadOnly(nn.Module):
+    """A model's head, which reads stored features in place of the model's inputs."""
+
+    def __init__(self, head: nn.Module) -> None:
+        super().__init__()
+        self.head = head
+
+    def forward(self, features: Tensor) -> dict[str, Tensor]:
+        return {"logits": self.head(features)}
+
+
+class Predictor(Learner):
+    """A model that answers through a head. Unless a subclass says otherwise, it reads text.
+
+    With a frozen backbone, each example passes through it once, and the head trains on the result.
+    """
+
+    task_type: str | None = "SEQ_CLS"
 
     def __init__(self, spec: Spec, problem: Problem, revision: str | None = None) -> None:
-        name = spec.method.name
-        if problem.kind != "image_classification":
-            raise InputError(f"{name} classifies images, and this task is {problem.kind}.")
-        if spec.training.head != "trained":
-            raise InputError(f"{name} has its own head. Leave head out.")
         super().__init__(spec, problem, revision)
+        inputs_vary = spec.training.augment and self.steps
+        one_head = len(self.head.modules) == 1 and not self.sizes()["trainable"]
+        if self.frozen and one_head and not inputs_vary and self._head_suffices():
+            self.net = HeadOnly(self.head.modules[0])
 
-    def _adapt(self, base: Base) -> None:
-        self.model = self.net = adapting.baseline(self.spec).on(base.model, self.spec.data.tasks)
-        self.model.backbone.checkpointing = self.spec.training.checkpointing
-        self.head = Head(self.model, self.core)
-        self.head.modules = [self.model.head]
+    def _head_suffices(self) -> bool:
+        """Say whether the head's stored input gives the model's logits."""
+        rows = self.encoder.encode(Dataset.from_dict({"text": ["a longer text", "a"]})).rows
+        self.model.eval()
+        with torch.no_grad(), self._autocast():
+            (head,), batch = self.head.modules, self.on_device(self.encoder.collate(rows))
+            stored, logits = read_by(head, self.model, batch)
+            return torch.allclose(head(stored), logits, rtol=0.02, atol=1e-5)
+
+    def _encoder(self, base: models.Base) -> Any:
+        return encoding.Texts(base.processor, self.spec.data.max_length)
+
+    def encode(self, rows: Dataset) -> Examples:
+        examples = super().encode(rows)
+        if self.net is not self.model:
+            stored = self._read_by(self.head.modules[0], self.model, examples)
+            examples.rows = [{"features": row} for row in stored]
+        if "label" in rows.column_names:
+            for row, label in zip(examples.rows, self._labels(rows).tolist(), strict=True):
+                row["label"] = label
+        return examples
+
+    def _labels(self, rows: Dataset) -> np.ndarray:
+        return label_array(rows)
+
+    def _inputs(self, rows: Sequence[Row]) -> Batch:
+        if "features" in rows[0]:
+            return {"features": torch.stack([row["features"] for row in rows])}
+        return super()._inputs(rows)
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        return {**self._inputs(rows), "labels": torch.tensor([row["label"] for row in rows])}
+
+    def _task_loss(self, net: nn.Module, batch: Batch) -> Tensor:
+        with self._autocast():
+            if self.net is self.model:
+                return net(**batch).loss
+            logits = net(batch["features"])["logits"].float()
+        return self._head_loss(logits, batch["labels"])
+
+    @abstractmethod
+    def _head_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """Return the loss that the whole model would compute from these logits."""
+
+
+class Regressor(Predictor):
+    """Gives a text a number. It trains on standardised targets."""
+
+    def _labels(self, rows: Dataset) -> np.ndarray:
+        return (label_array(rows) - self.problem.offset) / self.problem.scale
+
+    def _head_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return mse_loss(logits[:, 0], labels)
+
+    def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
+        outputs = finite(self.logits(examples))[:, 0]
+        return (self.problem.offset + self.problem.scale * outputs).tolist()
+
+
+class Classifier(Predictor):
+    """Gives a text a class, by a head that trains or is set to the classes' means."""
+
+    takes: ClassVar[tuple[str, ...]] = ("zero_rows",)
+
+    def _check(self) -> None:
+        super()._check()
+        head, in_turn = self.spec.training.head, len(self.problem.classes) > 1
+        if head in ("fixed", "prompts") and (in_turn or self.method.trains == "means"):
+            raise InputError(f"head={head!r} suits neither sequences nor class_means. Use 'means'.")
+        if self.spec.training.zero_rows and head != "trained":
+            raise InputError("zero_rows needs head='trained'. Leave it out.")
+
+    def _head_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return cross_entropy(logits[:, self.head.closed :], labels - self.head.closed)
+
+    def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
+        return finite(self.logits(examples)).argmax(dim=1).tolist()
+
+    def begin_task(self, examples: Examples, *, resumed: bool) -> None:
+        if self.spec.training.head == "fixed":
+            if not resumed:
+                self.head.fix(*self.head_inputs(examples))
+            for weight in self.head.weights():
+                weight.requires_grad_(False)
+        super().begin_task(examples, resumed=resumed)
+
+    def end_task(self, examples: Examples) -> None:
+        super().end_task(examples)
+        if self.spec.training.head == "means" or self.method.trains == "means":
+            earlier = self.problem.classes[: self.task].count(self.problem.classes[self.task])
+            self.head.set_means(*self.head_inputs(examples), earlier)
+
+
+class ImageClassifier(Classifier):
+    """Gives an image a class."""
+
+    takes = ("zero_rows", "augment")
+    task_type = None
+
+    def _head_suffices(self) -> bool:
+        return True
+
+    def _encoder(self, base: models.Base) -> Any:
+        data = self.spec.data
+        settings = base.processor | ({} if data.normalise else {"do_normalize": False})
+        images = encoding.Images(settings, base.model.config, data.image_size)
+        models.fit_positions(base.model, images.size)
+        return images
+
+    def loss(self, net: nn.Module, batch: Batch) -> Tensor:
+        if self.spec.training.augment:  # here, since only training sees crops
+            batch = {**batch, "pixel_values": encoding.crop_and_flip(batch["pixel_values"])}
+        return super().loss(net, batch)
+
+
+class Baseline(ImageClassifier):
+    """A class-incremental baseline, which has its own head and its own work at a task's ends."""
+
+    def _check(self) -> None:
+        name = self.spec.method.name
+        if self.kind != "image_classification":
+            raise InputError(f"{name} classifies images, and this task is {self.kind}.")
+        if self.spec.training.head != "trained":
+            raise InputError(f"{name} has its own head. Leave head out.")
+        super()._check()
+
+    def _adapt(self, base: models.Base) -> Any:
+        return adapting.baseline(self.spec).on(base.model, self.spec.data.tasks)
+
+    def _find_head(self) -> Head:
+        return Head(self.core, [self.model.head])
+
+    def _enable_checkpointing(self) -> None:
+        self.model.backbone.checkpointing = True
 
     def _autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, enabled=False)  # the backbone does its own
@@ -77,14 +227,10 @@ class Baseline(Learner):
         except torch.linalg.LinAlgError as error:  # the features are no longer finite
             raise Diverged from error
 
-    def next_task(self) -> None:
-        classes = self.problem.classes
-        if (new := classes[self.task + 1] - classes[self.task]) <= 0:
+    def _open_task(self, new_classes: int) -> None:
+        if new_classes <= 0:
             raise InputError(f"{self.spec.method.name} needs new classes in every task.")
-        process.reseed(self.spec.seed, "task", self.task + 1)
-        self.model.next_task(new)
-        if self.spec.training.zero_rows:
-            self.head.clear()
+        self.model.next_task(new_classes)
         self._follow()
 
     def _follow(self) -> None:
@@ -98,12 +244,91 @@ class Baseline(Learner):
     def save_weights(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         stored = {name: t.detach().cpu().contiguous() for name, t in self.model.stored().items()}
-        save_file(stored, folder / _WEIGHTS)
+        save_file(stored, folder / _BASELINE_WEIGHTS)
 
     def load_weights(self, folder: Path, task: int = 0) -> None:
-        path = folder / _WEIGHTS
+        path = folder / _BASELINE_WEIGHTS
         try:
             self.model.restore(load_file(path))
         except (OSError, KeyError, SafetensorError) as error:
             raise InputError(f"{path} is missing, cut short or made for another model.") from error
         self._follow()
+
+
+class Writer(Learner):
+    """Answers a prompt in text, with a decoder or with an encoder and a decoder."""
+
+    takes = ("replay",)
+
+    def _encoder(self, base: models.Base) -> Any:
+        return encoding.Prompts(base.processor, base.model.config, self.spec.data)
+
+    def _adapt(self, base: models.Base) -> Any:
+        # No sampling, whatever the checkpoint prefers.
+        base.model.generation_config = GenerationConfig(
+            num_beams=self.spec.data.beams,
+            eos_token_id=base.processor.eos_token_id,
+            pad_token_id=base.processor.pad_token_id,
+            decoder_start_token_id=getattr(base.model.config, "decoder_start_token_id", None),
+        )
+        self.task_type = "CAUSAL_LM" if self.encoder.causal else "SEQ_2_SEQ_LM"
+        return super()._adapt(base)
+
+    def collate(self, rows: Sequence[Row]) -> Batch:
+        return self.encoder.with_answers(rows)
+
+    def _task_loss(self, net: nn.Module, batch: Batch) -> Tensor:
+        with self._autocast():
+            if not self.encoder.causal:
+                return net(**batch).loss
+            output_layer = self.core.get_output_embeddings()
+            return answer_loss(net, output_layer, batch, routed=self.method.routed)
+
+    def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
+        limit = new_tokens or self.spec.data.max_answer_length
+        return self._each(examples, lambda batch: self._generate(batch, limit))
+
+    def _generate(self, batch: Batch, limit: int) -> list[str]:
+        tokens = self.model.generate(
+            **batch,
+            max_new_tokens=limit,
+            do_sample=False,
+            use_cache=True,
+            logits_processor=LogitsProcessorList([_stop_at_nan]),
+        )
+        new = tokens[:, batch["input_ids"].shape[1] if self.encoder.causal else 1 :]
+        texts = self.encoder.tokenizer.batch_decode(new, skip_special_tokens=True)
+        return [text.strip() for text in texts]
+
+
+def _stop_at_nan(tokens: Tensor, scores: Tensor) -> Tensor:
+    """Stop a generation whose scores are NaN, which would otherwise pass for a bad answer."""
+    if scores.isnan().any():
+        raise Diverged
+    return scores
+
+
+def answer_loss(model: Any, output_layer: nn.Module, batch: Batch, *, routed: bool) -> Tensor:
+    """Return the model's own loss, computing logits only where an answer token is predicted.
+
+    In a small model the output layer is a good part of the work, and most tokens are prompt.
+
+    Args:
+        model: A decoder-only model, wrapped or not.
+        output_layer: Its projection onto the vocabulary.
+        batch: ``input_ids``, ``attention_mask`` and ``labels``.
+        routed: Whether the model routes on its prompt, whose end it can no longer read from labels.
+    """
+    inputs = dict(batch)
+    labels = inputs.pop("labels")
+    if routed:
+        inputs["prompt_mask"] = (labels == IGNORE) & inputs["attention_mask"].bool()
+    targets = labels[:, 1:]
+    wanted = targets != IGNORE
+
+    def select(_: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        return arguments[0][:, :-1][wanted][None]  # (1, answer tokens, width)
+
+    with output_layer.register_forward_pre_hook(select):
+        logits = model(**inputs, use_cache=False).logits
+    return cross_entropy(logits[0].float(), targets[wanted])

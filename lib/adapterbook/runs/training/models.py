@@ -1,4 +1,8 @@
-"""Loads a base model from the hub or a folder: safetensors only, and no remote code."""
+"""Loads a base model from the hub or a folder: safetensors only, and no remote code.
+
+A name such as ``tiny/vit`` gives a tiny random model, which needs no network and has the same
+weights in every run.
+"""
 
 import json
 import re
@@ -7,6 +11,7 @@ from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
 import torch
@@ -148,13 +153,11 @@ def name_classes(config: Any, labels: tuple[str, ...]) -> None:
 
 def _auto_class(name: str, config: Any, kind: Kind, prompts: Sequence[str]) -> Any:
     if prompts:
-        from adapterbook.notebooks.coto.prompted import PromptedClip
-
         if config.model_type != "clip" or kind != "image_classification":
             raise InputError(
                 f"head='prompts' needs CLIP and images, not {name} on {kind}. Choose another head."
             )
-        return PromptedClip
+        return resolve_name("adapterbook.notebooks.coto.prompted.PromptedClip")
     if kind == "image_classification":
         auto = transformers.AutoModelForImageClassification
     elif kind != "generation":
@@ -205,6 +208,7 @@ def fit_positions(model: Any, size: int) -> None:
     config.image_size = size
 
 
+#: The start of a tiny model's name.
 TINY = "tiny/"
 _PIXELS = 16
 _SPECIAL = {"bos_token": "<s>", "pad_token": "<pad>", "eos_token": "</s>"}

@@ -16,7 +16,7 @@ import psutil
 import torch
 import torch.distributed as dist
 import transformers
-from accelerate import PartialState
+from accelerate.state import AcceleratorState, PartialState
 
 from adapterbook.errors import InputError
 
@@ -56,7 +56,8 @@ def join(kind: str) -> torch.device:
     """Return this process's device, after meeting its peers if it was launched with any."""
     if not getattr(torch, kind).is_available():
         raise InputError(f"This machine has no {kind} device. Ask for device='cpu'.")
-    PartialState._reset_state()  # an earlier run in this process may have used another device
+    # An earlier run in this process may have used another device.
+    AcceleratorState._reset_state(reset_partial_state=True)
     return torch.device(PartialState(cpu=kind == "cpu").device)
 
 

@@ -121,7 +121,8 @@ class _Run:
         """Add the time since the last call to the history, which outlives this process."""
         history, now = self.history, time.perf_counter()
         history.seconds += now - self.clock
-        history.train_seconds += (now - self.clock) * training
+        if training:
+            history.train_seconds += now - self.clock
         history.peak_memory_bytes = max(history.peak_memory_bytes, self.memory.read())
         self.clock = now
         return history

@@ -1,8 +1,9 @@
-"""The folder that a run leaves behind, and how to use it.
+"""What a run writes, and how it is read back. Each folder appears whole, and holds no pickle.
 
-It is an ordinary PEFT adapter (after full fine-tuning, an ordinary model) with one more file,
-``run.json``, which says how to prepare inputs and what the outputs mean. A class-incremental
-baseline leaves its own tensors, which only this module reads.
+A finished run leaves an ordinary PEFT adapter (after full fine-tuning, an ordinary model) with one
+more file, ``run.json``, which says how to prepare inputs and what the outputs mean. A
+class-incremental baseline leaves its own tensors, which only this package reads. On the way, a run
+writes checkpoints by elapsed time: the same weights, with the optimiser's state and the history.
 """
 
 import json
@@ -12,7 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import Any, Literal
 
 import datasets
@@ -23,24 +23,33 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from adapterbook.data.pixels import upright_rgb
+from adapterbook.data.task import Kind
 from adapterbook.errors import InputError
 from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs.files import damaged, write_whole, writing
 from adapterbook.runs.inputs import tasks_of
-from adapterbook.runs.registry import METHODS
+from adapterbook.runs.registry import METHODS, resolve
 from adapterbook.runs.spec import Spec
-from adapterbook.runs.training import process
+from adapterbook.runs.training import kinds, process
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
-from adapterbook.runs.training.kinds import Baseline
 from adapterbook.runs.training.learner import Diverged, Learner, Problem
 from adapterbook.runs.training.models import name_classes
+
+#: Seconds between checkpoints, so that a short run writes none.
+INTERVAL = 60.0
+_LEARNERS: dict[Kind, type | str] = {
+    "text_classification": kinds.Classifier,
+    "image_classification": kinds.ImageClassifier,
+    "regression": kinds.Regressor,
+    "generation": kinds.Writer,
+    "image_generation": "adapterbook.notebooks.coto.painter.Painter",
+}
 
 
 def learner_for(spec: Spec, problem: Problem, revision: str | None = None) -> Learner:
     """Build the kind of learner that a problem needs."""
-    if problem.kind == "image_generation":
-        return resolve_name("adapterbook.notebooks.coto.painter.Painter")(spec, problem, revision)
-    return (Baseline if METHODS[spec.method.name].baseline else Learner)(spec, problem, revision)
+    kind = kinds.Baseline if METHODS[spec.method.name].baseline else _LEARNERS[problem.kind]
+    return resolve(kind)(spec, problem, revision)
 
 
 def save(learner: Learner, folder: Path) -> int:
@@ -167,10 +176,6 @@ def score(
         exams = [Exam.of(learner, task, spec.split) for task in tasks_of(spec)]
         with fastest(learner):
             return evaluate(learner, exams)[1]
-
-
-#: Seconds between checkpoints, so that a short run writes none.
-INTERVAL = 60.0
 
 
 class History(BaseModel):
