@@ -18,7 +18,7 @@ from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, process, saved
 from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.learner import Diverged, Problem
-from adapterbook.runs.training.trainer import fit
+from adapterbook.runs.training.loop import fit
 
 _POOL = 200  # rows from which typical ones are picked
 _STEPS = 3  # timed, after one that warms up
