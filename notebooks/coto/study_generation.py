@@ -14,10 +14,10 @@ from adapterbook.errors import InputError
 from adapterbook.methods.options import Count, Index, check
 from adapterbook.runs.training import saved
 from adapterbook.runs.training.bench import Trained
-from adapterbook.runs.training.diffusion import Painter
 
 from .concepts import joint_prompt
 from .likeness import Viewer, frechet, perceptual
+from .painter import Painter
 
 _THUMBNAIL = 96  # pixels, at most
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from adapterbook.runs.record import Outcome
-from adapterbook.runs.training import checkpoints, train
+from adapterbook.runs.training import saved, train
 from training_specs import make, weights
 
 # Adam would magnify the rounding in gradients that are next to zero. Seven rows split unevenly.
@@ -36,7 +36,7 @@ def stop_early(done, total):
 
 def main(folder):
     """Train every spec, with a restart from a checkpoint on the way."""
-    checkpoints.INTERVAL = 0.0
+    saved.INTERVAL = 0.0
     gc.freeze()  # as in conftest
     for name, spec in SPECS.items():
         with pytest.raises(Stop):
@@ -53,8 +53,8 @@ def shared(tmp_path_factory):
     launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
     launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    tests = str(Path(__file__).parents[1])
-    environment = {**os.environ, "PYTHONPATH": tests, "GLOO_SOCKET_IFNAME": loopback}
+    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
+    environment = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback}
     subprocess.run([*launch, __file__, folder], env=environment, check=True, timeout=600)
     return folder
 

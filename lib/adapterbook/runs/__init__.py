@@ -3,6 +3,7 @@
 Importing this package, and reading records through it, loads no torch.
 """
 
+from adapterbook.runs.adding import register
 from adapterbook.runs.lab import Lab
 from adapterbook.runs.record import Outcome, Record
 from adapterbook.runs.runner import RunsFailed
@@ -20,4 +21,5 @@ __all__ = [
     "Study",
     "Training",
     "Tuning",
+    "register",
 ]

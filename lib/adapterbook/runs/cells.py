@@ -72,14 +72,35 @@ def of_function(function: Callable[..., Any]) -> Code:
         (root,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
     except OSError:
         raise InputError("Write the study in a notebook or a file, where it can be read.") from None
-    return of_statement(root, function.__globals__, function.__code__.co_filename)
+    namespace = function.__globals__
+    return _extract(root, _program(namespace, function.__code__.co_filename), namespace)
 
 
-def of_statement(root: ast.stmt, namespace: Mapping[str, Any], file: str) -> Code:
-    """Return the code of a statement, which uses the names of a running notebook or script."""
+def of_call(
+    function: Callable[..., Any],
+    arguments: Mapping[str, Any],
+    namespace: Mapping[str, Any],
+    file: str,
+) -> Code:
+    """Return code that repeats a call, made by a notebook or script with plain values and classes."""
+    bindings, written = _program(namespace, file), []
+    for name, value in sorted(arguments.items()):
+        if not isinstance(value, type):
+            _constant(name, value)
+        elif value.__module__ != namespace["__name__"]:
+            bindings |= _bindings([f"from {value.__module__} import {value.__name__}"], None)
+        elif not isinstance(bindings.get(value.__name__), ast.ClassDef):
+            raise InputError(f"Define {value.__name__} at the top level of a cell or a file.")
+        written.append(f"{name}={value.__name__ if isinstance(value, type) else repr(value)}")
+    bindings |= _bindings([f"from {function.__module__} import {function.__name__} as _call"], None)
+    return _extract(ast.parse(f"_call({', '.join(written)})").body[0], bindings, namespace)
+
+
+def _program(namespace: Mapping[str, Any], file: str) -> dict[str, ast.stmt]:
+    """Read the cells that a kernel has run, or else a script's file."""
     linecache.checkcache(file)
     cells = namespace.get("_ih") or ["".join(linecache.getlines(file))]  # IPython's history
-    return _extract(root, _bindings(cells, namespace.get("__package__")), namespace)
+    return _bindings(cells, namespace.get("__package__"))
 
 
 class Entry(NamedTuple):

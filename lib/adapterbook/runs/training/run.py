@@ -19,14 +19,13 @@ from adapterbook.runs.record import Outcome, rounded
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, process, saved
 from adapterbook.runs.training.bench import Bench, probe
-from adapterbook.runs.training.checkpoints import Checkpoints, History
 from adapterbook.runs.training.encoding import Examples, Row
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor, mark
 from adapterbook.runs.training.learner import Diverged, Problem
-from adapterbook.runs.training.trainer import fit
+from adapterbook.runs.training.loop import fit
+from adapterbook.runs.training.saved import Checkpoints, History
 
 Progress = Callable[[int, int], None]
-_TIMED_STEPS = 4
 
 
 def train(spec: Spec, workdir: Path, progress: Progress | None = None) -> Outcome:
@@ -39,30 +38,6 @@ def train(spec: Spec, workdir: Path, progress: Progress | None = None) -> Outcom
     """
     with process.quiet(), process.PeakMemory(process.join(spec.device)) as memory:
         return _Run(spec, Path(workdir), progress or (lambda done, total: None), memory).finish()
-
-
-def step_seconds(spec: Spec) -> float:
-    """Time a few real steps of a run's first task, and return the seconds that one takes.
-
-    The cost of encoding the training rows, which is most of a frozen run, is spread over the steps.
-    """
-    with process.quiet():
-        adapting.check(spec)
-        (task,) = saved.tasks_of(spec.but(split="validation", data=spec.data.but(first_tasks=1)))
-        short = spec.but(training=spec.training.but(steps=1 + _TIMED_STEPS))
-        learner = saved.learner_for(short, Problem.of([task]))
-        if not (spec.training.steps and learner.steps):
-            return 0.0
-        few = sample(task, None, _TIMED_STEPS * spec.training.batch_size, None, 0).train
-        start = time.perf_counter()
-        examples = learner.encode(few)
-        encoding = (time.perf_counter() - start) * len(task.train) / len(few)
-        ends: list[float] = []
-        try:
-            fit(learner, examples, lambda *_: ends.append(time.perf_counter()))
-        except Diverged:
-            ends = ends if len(ends) > 1 else [start, time.perf_counter()]
-        return (ends[-1] - ends[0]) / (len(ends) - 1) + encoding / spec.training.steps
 
 
 def _check_tasks(spec: Spec, tasks: list[Task], splits: list[str]) -> None:
@@ -121,7 +96,8 @@ class _Run:
         """Add the time since the last call to the history, which outlives this process."""
         history, now = self.history, time.perf_counter()
         history.seconds += now - self.clock
-        history.train_seconds += (now - self.clock) * training
+        if training:
+            history.train_seconds += now - self.clock
         history.peak_memory_bytes = max(history.peak_memory_bytes, self.memory.read())
         self.clock = now
         return history
