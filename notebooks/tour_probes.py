@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from adapterbook.methods import coto, pfd_tasks
+from adapterbook.methods import coto
 from adapterbook.methods.bridge import adapted_modules
+from adapterbook.methods.pfd import tasks as pfd_tasks
 from adapterbook.methods.targets import block_of
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Spec

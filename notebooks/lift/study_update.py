@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 
-from adapterbook.analysis.spectra import effective_rank, eigenspace_overlap
 from adapterbook.methods.targets import block_of
 from adapterbook.runs.training.bench import Trained
 
 from .changes import changes
+from .spectra import effective_rank, eigenspace_overlap
 
 #: The bins of the histogram, as powers of ten. The outer two take whatever lies beyond them.
 EDGES = torch.linspace(-7, 1, 33)

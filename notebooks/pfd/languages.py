@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from adapterbook.analysis import continual
 from adapterbook.data.sources import members
+from adapterbook.report import continual
 from adapterbook.report.intervals import Estimate
 from adapterbook.report.tables import summary
 from adapterbook.runs import Lab, Record, Spec, Tuning

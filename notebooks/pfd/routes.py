@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import torch
 
-from adapterbook.methods import pfd_tasks
+from adapterbook.methods.pfd import tasks as pfd_tasks
 from adapterbook.runs.training.evaluation import Exam
 from adapterbook.runs.training.learner import Learner
 

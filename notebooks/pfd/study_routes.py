@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.methods.pfd_tasks import routing
+from adapterbook.methods.pfd.tasks import routing
 from adapterbook.runs.training.bench import Trained
 from adapterbook.runs.training.evaluation import evaluate
 

@@ -10,8 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from adapterbook.analysis import continual
-from adapterbook.report import published
+from adapterbook.report import continual, published
 from adapterbook.report.plots import plot_curves
 from adapterbook.report.tables import summary
 from adapterbook.runs import Lab, Record, Spec, Tuning

@@ -115,7 +115,7 @@ def test_the_books_studies_are_those_that_its_records_were_made_with():
 
 def test_the_hash_does_not_depend_on_the_version_of_python(tmp_path):
     script = "def spread(a, *b, c=1.0):\n    return f'{a:g}', [x for x in b if x]"
-    assert code(tmp_path, script).hash == "6e16c1d7d50670d5"
+    assert code(tmp_path, script).hash == "e3f02cbc51c42827"
 
 
 def test_a_record_opens_without_its_method_or_its_study(tmp_path):

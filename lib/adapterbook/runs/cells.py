@@ -82,7 +82,7 @@ def of_call(
     namespace: Mapping[str, Any],
     file: str,
 ) -> Code:
-    """Return code that repeats a call, made by a notebook or script with plain values and classes."""
+    """Return code that repeats a notebook's call, whose arguments are plain values or classes."""
     bindings, written = _program(namespace, file), []
     for name, value in sorted(arguments.items()):
         if not isinstance(value, type):

@@ -10,7 +10,7 @@ import adapterbook as ab
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.base import Driver
 from adapterbook.methods.bridge import AdapterConfig, method_of
-from adapterbook.methods.fresh import within
+from adapterbook.methods.files import within
 from adapterbook.methods.targets import check_experts, find_heads, find_targets
 from adapterbook.runs.registry import METHODS, Registration, registration, resolve
 from adapterbook.runs.spec import Method, Spec

@@ -28,7 +28,7 @@ from adapterbook.errors import InputError
 from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs.files import damaged, write_whole, writing
 from adapterbook.runs.inputs import tasks_of
-from adapterbook.runs.registry import METHODS, resolve
+from adapterbook.runs.registry import registration, resolve
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import kinds, process
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
@@ -48,7 +48,7 @@ _LEARNERS: dict[Kind, type | str] = {
 
 def learner_for(spec: Spec, problem: Problem, revision: str | None = None) -> Learner:
     """Build the kind of learner that a problem needs."""
-    kind = kinds.Baseline if METHODS[spec.method.name].baseline else _LEARNERS[problem.kind]
+    kind = kinds.Baseline if registration(spec.method.name).baseline else _LEARNERS[problem.kind]
     return resolve(kind)(spec, problem, revision)
 
 
