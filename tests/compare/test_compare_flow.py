@@ -14,11 +14,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from adapterbook import cli
-from adapterbook.compare import arms, compare, effort, plan, timing
+from adapterbook.compare import Comparison, arms, compare, plan
 from adapterbook.errors import InputError
 from adapterbook.runs import training
-from adapterbook.runs.training import models, tiny
+from adapterbook.runs.training import models
 
+PICTURES = Comparison.pictures
 LABELS = ("=1+1", "<script>alert(1)</script>", r"$\nope$", "007")
 
 
@@ -62,9 +63,10 @@ def data(tmp_path):
 
 @pytest.fixture(autouse=True)
 def quick(whole, monkeypatch):
-    """Only the whole comparison is timed, and tries several rates."""
-    monkeypatch.setattr(timing, "measure", lambda *_: effort.reference("regression"))
-    monkeypatch.setattr(plan, "SMOKE", effort.SMOKE.but(trials=1, seeds=1))
+    """Only the whole comparison is timed, tries several rates, and draws its figures."""
+    monkeypatch.setattr(Comparison, "pictures", lambda _: {})
+    monkeypatch.setattr(plan.Machine, "timed", lambda *_: plan.Machine.reference("regression"))
+    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(trials=1, seeds=1))
 
 
 @pytest.fixture
@@ -146,6 +148,7 @@ def test_the_lines_reproduce_the_score_in_a_new_process(whole, data, tmp_path, m
     assert [result.trials.errors for result in results] == [{}] * len(cases)
     assert list(results[-2].trials.final) == ["frozen", "class_means", "lora", "sd_lora"]
     assert list(results[-1].trials.final) == ["frozen", "lora", "pfd"]
+    assert "sequence" in PICTURES(results[-2])
     stored = [load_file(path) for path in results[-1].folder.rglob("adapter_model.safetensors")]
     noises = [tensor for each in stored for name, tensor in each.items() if name.endswith(".noise")]
     assert noises
@@ -172,8 +175,8 @@ def test_an_interrupted_comparison_goes_on_with_its_plan(data, tmp_path, interce
     intercept(stop_once)
     with pytest.raises(KeyboardInterrupt):
         smoke(data, tmp_path / "out", minutes=30)
-    monkeypatch.setattr(plan, "SMOKE", effort.SMOKE.but(steps=9))
-    monkeypatch.delattr(timing, "measure")
+    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(steps=9))
+    monkeypatch.delattr(plan.Machine, "timed")
     result = smoke(data, tmp_path / "out", minutes=30)
     assert (len(keys), len(set(keys)), result.plan.effort.steps) == (5, 4, 4)
 
@@ -200,6 +203,8 @@ def test_a_failed_or_diverged_method_stays_visible_and_loses_no_other(data, tmp_
     page = (result.folder / "report.html").read_text()
     assert "no luck" in page
     assert "CoTo diverged in 1 of 2 runs" in page
+    assert list(result.table()["each seed"][["CoTo", "LIFT"]]) == ["diverged", "failed"]
+    assert len(PICTURES(result)) == 6
 
     intercept(lambda spec: None)
     assert len(smoke(data, tmp_path / "out", methods="coto,lift").trials.final["lift"]) == 1
@@ -207,7 +212,7 @@ def test_a_failed_or_diverged_method_stays_visible_and_loses_no_other(data, tmp_
 
 def test_a_local_model_with_a_fused_layer(data, tmp_path):
     models.load_base("tiny/gpt2", "generation").model.save_pretrained(tmp_path / "model")
-    tiny.tokenizer("tiny/gpt2").save_pretrained(tmp_path / "model")
+    models.tiny_tokenizer("tiny/gpt2").save_pretrained(tmp_path / "model")
     result = smoke(data, tmp_path / "out", model=tmp_path / "model", methods="lift")
     assert not result.trials.errors
     assert result.plan.specs["lift"].method.options["target_modules"] == ["c_attn"]

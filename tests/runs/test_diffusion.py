@@ -8,24 +8,24 @@ import sys
 import numpy as np
 import pytest
 import torch
+from adapterbook.notebooks.coto import tiny_pipelines
+from adapterbook.notebooks.coto.concepts import joint_prompt
 from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
+from adapterbook.notebooks.coto.painter import load_pipeline
+from adapterbook.notebooks.coto.study_generation import generation
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.linalg import sqrtm
 
 import adapterbook as ab
 from adapterbook.data import builtin
-from adapterbook.data.concepts import joint_prompt
 from adapterbook.data.cutting import identities
 from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.coto import Gates
-from adapterbook.runs.studies.bench import Trained
-from adapterbook.runs.studies.generation import generation
-from adapterbook.runs.training import checkpoints, predict, saved, score, step_seconds, train
-from adapterbook.runs.training.diffusion import tiny
-from adapterbook.runs.training.diffusion.loading import load_pipeline
+from adapterbook.runs.training import predict, saved, score, time_run, train
+from adapterbook.runs.training.bench import Trained
 from adapterbook.runs.training.evaluation import Exam, evaluate
 from adapterbook.runs.training.learner import Problem
 from training_specs import make, result, weights
@@ -70,7 +70,7 @@ def test_training_beats_the_untrained_model_and_is_saved(model, tmp_path):
 def test_a_killed_run_resumes_to_the_same_result(tmp_path, monkeypatch):
     spec = spec_of("sdxl", "coto", {"adapter": "hira"}, checkpointing=True)
     whole, steps = train(spec, tmp_path / "whole"), []
-    monkeypatch.setattr(checkpoints, "INTERVAL", 0.0)
+    monkeypatch.setattr(saved, "INTERVAL", 0.0)
     with pytest.raises(SystemExit):
         train(spec, tmp_path / "cut", lambda done, total: done == 2 and sys.exit())
     resumed = train(spec, tmp_path / "cut", lambda done, total: steps.append(done))
@@ -137,7 +137,7 @@ def test_the_study_samples_the_sum_of_the_updates(model, method, tmp_path):
         trained(spec_of(model, method, concept=concept, lr=0.2, steps=2), tmp_path / concept)
         for concept in ("object", "style")
     ]
-    found = generation(runs, **STUDY)
+    found = generation(*runs, **STUDY)
     assert found["prompt"] == "a photo of sks disc in szn style"
     assert found["real"] == [4, 4]  # a tuning run has no test picture
 
@@ -149,7 +149,7 @@ def test_the_study_samples_the_sum_of_the_updates(model, method, tmp_path):
             by_hand.core.get_submodule(name).weight.data += update
     wanted = (by_hand.paint(found["prompt"], 3, 2, seed=0).permute(0, 2, 3, 1) + 1) * 127.5
     assert np.abs(pixels(found) - wanted.numpy()).max() < 0.6
-    assert np.abs(pixels(found) - pixels(generation(runs[:1], **STUDY))).max() > 2
+    assert np.abs(pixels(found) - pixels(generation(runs[0], **STUDY))).max() > 2
 
 
 def test_noise_depends_on_the_seed_and_not_on_the_method_or_the_count():
@@ -163,11 +163,11 @@ def test_noise_depends_on_the_seed_and_not_on_the_method_or_the_count():
 def test_bf16_trains_and_samples(model, tmp_path):
     run = trained(spec_of(model, "hira", precision="bf16", steps=2), tmp_path)
     assert {tensor.dtype for tensor in weights(tmp_path).values()} == {torch.float32}
-    assert min(generation([run, run], **{**STUDY, "samples": 2})["frechet"]) > 0
+    assert min(generation(run, run, **{**STUDY, "samples": 2})["frechet"]) > 0
 
 
 def test_a_step_can_be_timed():
-    assert 0 < step_seconds(spec_of()) < 10
+    assert 0 < time_run(spec_of(), saved.tasks_of(spec_of())[0]).train < 10
 
 
 def test_frechet_is_the_usual_formula():
@@ -190,7 +190,7 @@ def test_perceptual_is_the_mean_over_pairs():
 
 
 def save_tiny(model, folder, **how):
-    pipeline = tiny.pipeline(f"tiny/{model.removeprefix('flat ')}", torch.float32)
+    pipeline = tiny_pipelines.pipeline(f"tiny/{model.removeprefix('flat ')}", torch.float32)
     if model == "sdxl":
         pipeline.parts.save_pretrained(folder, **how)
     else:
@@ -241,9 +241,9 @@ def test_a_bad_spec_is_refused(spec, message, tmp_path):
 
 def test_the_study_refuses_bad_input(tmp_path):
     with pytest.raises(InputError, match="at least 2"):
-        generation([Trained(spec_of(), tmp_path)], samples=1)
+        generation(Trained(spec_of(), tmp_path), samples=1)
     with pytest.raises(InputError, match="runs of a diffusion model"):
-        generation([Trained(make(), tmp_path)])
+        generation(Trained(make(), tmp_path))
 
 
 def test_a_folder_of_pictures_is_a_concept(tmp_path, monkeypatch):

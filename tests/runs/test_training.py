@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from PIL import Image
 from transformers import AutoModel
 
-from adapterbook.data import prepared
 from adapterbook.data.loading import load
-from adapterbook.data.task import Task
+from adapterbook.data.task import Task, save_tasks
 from adapterbook.errors import InputError
-from adapterbook.runs.registry import METHODS
-from adapterbook.runs.training import models, predict, score, step_seconds, tiny, train
+from adapterbook.runs.inputs import tasks_of
+from adapterbook.runs.registry import METHODS, Registration
+from adapterbook.runs.training import adapting, models, predict, score, time_run, train
 from adapterbook.runs.training.learner import Learner
 from training_specs import make, result, weights
 
@@ -70,7 +71,7 @@ def test_regression_on_pairs_answers_in_the_units_of_the_data(tmp_path):
         return Dataset.from_dict({**texts, "label": 5000.0 + 1000 * levels})
 
     task = Task("prices", "regression", "pearson", rows(48), rows(9), rows(6))
-    data = {"name": prepared.save([task], tmp_path / "data"), "folder": str(tmp_path / "data")}
+    data = {"name": save_tasks([task], tmp_path / "data"), "folder": str(tmp_path / "data")}
     (tmp_path / "data/0-test.parquet").unlink()  # a tuning run does not need it
     outcome = train(make("roberta", data=data, steps=40, lr=0.01), tmp_path)
     assert outcome.metrics["validation"] > 95
@@ -145,6 +146,11 @@ def test_a_diverged_run_says_so(method, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.fixture(scope="module")
+def plain_curves(tmp_path_factory):
+    return train(make(), tmp_path_factory.mktemp("plain")).curves
+
+
 def test_a_methods_own_numbers_become_curves(tmp_path):
     outcome = train(make("vit", "coto", {"adapter": "dora", "r": 2, "ramp": 1}), tmp_path)
     assert np.all(np.diff(outcome.curves["adapterbook/p"]) > 0)
@@ -166,8 +172,21 @@ def test_a_methods_own_numbers_become_curves(tmp_path):
     ],
     ids=str,
 )
-def test_each_setting_has_an_effect(change, tmp_path):
-    assert train(make(**change), tmp_path).curves != train(make(), tmp_path).curves
+def test_each_setting_has_an_effect(change, plain_curves, tmp_path):
+    assert train(make(**change), tmp_path).curves != plain_curves
+
+
+def test_a_method_registered_by_its_class_trains_a_group_at_a_multiple(tmp_path, monkeypatch):
+    monkeypatch.setitem(METHODS, "plus", Registration(1, LoraConfig, rate_groups={"lora_B": 4.0}))
+    train(make(method="plus", steps=1, lr=0.01), tmp_path)
+    moved = max(up.abs().max() for name, up in weights(tmp_path).items() if "lora_B" in name)
+    assert moved == pytest.approx(0.04, rel=1e-3)  # Adam's first step is its learning rate
+
+
+def test_each_registered_rank_is_an_option():
+    for name, method in METHODS.items():
+        if method.rank:
+            adapting.check(make(method=name, options={method.rank: 2}))
 
 
 @pytest.mark.parametrize(
@@ -205,8 +224,13 @@ def test_peak_memory_is_not_that_of_earlier_work(tmp_path):
 
 
 def test_steps_can_be_timed():
-    assert step_seconds(make("vit", "sd_lora", data={"tasks": 2}, steps=10**6)) > 0
-    assert step_seconds(make("llama", "frozen")) == 0
+    def speed(spec):
+        return time_run(spec, tasks_of(spec)[0])
+
+    assert speed(make("vit", "sd_lora", data={"tasks": 2}, steps=10**6)).train > 0
+    assert speed(make("vit", "aper", data={"tasks": 2})).score > 0  # it needs its class means
+    untrained = speed(make("llama", "frozen", steps=0))
+    assert untrained.train == 0 < untrained.score
 
 
 def test_pruning_and_spectrum(tmp_path):
@@ -234,7 +258,7 @@ def test_routing_finds_separable_tasks(model, tmp_path):
 
 @pytest.mark.parametrize("name", ["t5", "llama", "gpt2", "bert"])
 def test_a_model_without_dropout_trains_as_it_predicts(name):
-    config = tiny.config(f"tiny/{name}")
+    config = models.tiny_config(f"tiny/{name}")
     config.update({key: 0.5 for key in config.to_dict() if re.search("dropout|pdrop", key)})
     model = AutoModel.from_config(config)
     ids = torch.arange(3, 11)[None]
