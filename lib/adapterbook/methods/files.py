@@ -39,6 +39,7 @@ TENSOR_NAMES = ("weight", "bias")
 @contextmanager
 def _reading(file: Path | str, *others: type[Exception]) -> Iterator[None]:
     """Name a file that turns out to be damaged."""
+    damage: tuple[type[Exception], ...]
     damage = (SafetensorError, json.JSONDecodeError, UnicodeDecodeError, *others)
     try:
         yield
