@@ -20,7 +20,7 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or the Trainer's collection before each task walks every imported object
+    gc.freeze()  # or each full collection walks every imported object
 
 
 def pytest_runtest_setup(item):

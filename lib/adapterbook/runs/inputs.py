@@ -49,11 +49,22 @@ def _meaning(path: Path) -> object:
 
 
 def tasks_of(spec: Spec) -> list[Task]:
-    """Load a run's data. The test split stays closed unless the spec asks for it."""
-    return _load(spec.data, spec.split == "test")
+    """Load a run's data. The test split stays closed unless the spec asks for it.
+
+    A process keeps its last few data sets, for as long as their files stay as they were.
+    """
+    files = [path for part in data_files(spec.data.name).values() for path in part]
+    if spec.data.folder:
+        files += Path(spec.data.folder).absolute().glob("*")
+    return list(_load(_rows(spec), spec.split == "test", stamp(files)))
 
 
-def _load(data: Data, test: bool) -> list[Task]:
+def _rows(spec: Spec) -> Data:
+    return Data(**spec.data.model_dump(exclude=_ENCODING))
+
+
+@lru_cache(4)
+def _load(data: Data, test: bool, mark: str) -> list[Task]:
     from adapterbook.data.loading import load
 
     return load(**data.model_dump(exclude=_ENCODING), test=test)
@@ -81,10 +92,9 @@ def stamp(files: list[Path]) -> str:
 
 def fingerprint(spec: Spec, mark: str) -> str:
     """Hash the rows that a run would read. They are read once for each :func:`stamp`."""
-    rows = Data(**spec.data.model_dump(exclude=_ENCODING))
-    return _fingerprint(rows, spec.split == "test", mark)
+    return _fingerprint(_rows(spec), spec.split == "test", mark)
 
 
 @lru_cache(1024)
 def _fingerprint(data: Data, test: bool, mark: str) -> str:
-    return describe(_load(data, test))["fingerprint"]
+    return describe(_load(data, test, mark))["fingerprint"]

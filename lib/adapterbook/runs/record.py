@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -70,13 +71,19 @@ LIBRARIES = ("torch", "transformers", "peft", "accelerate", "datasets", "numpy",
 
 def provenance(device: str) -> dict[str, Any]:
     """Return this process's ``libraries``, ``commit`` and ``hardware``."""
+    return {"libraries": _libraries(), "commit": _commit(), "hardware": _hardware(device)}
+
+
+@cache
+def _libraries() -> dict[str, str]:
     libraries = {"adapterbook": __version__, "python": platform.python_version()}
     for name in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             libraries[name] = metadata.version(name)
-    return {"libraries": libraries, "commit": _commit(), "hardware": _hardware(device)}
+    return libraries
 
 
+@cache  # a process goes on running the code that it loaded
 def _commit() -> str | None:
     def git(*words: str) -> str:
         command = ["git", "--no-optional-locks", "-C", str(CHECKOUT), *words]

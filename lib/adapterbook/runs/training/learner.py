@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -289,8 +290,9 @@ class Learner(ABC):
         if self.model is self.core:
             save_model(self.model, str(folder / "model.safetensors"))
         else:
-            self.model.save_pretrained(folder, save_embedding_layers=False)
-            (folder / "README.md").unlink(missing_ok=True)  # PEFT's blank model card
+            # PEFT's model card is blank, and takes longer to write than a small adapter.
+            with patch.object(self.model, "create_or_update_model_card"):
+                self.model.save_pretrained(folder, save_embedding_layers=False)
 
     def load_weights(self, folder: Path, task: int = 0) -> None:
         """Load what :meth:`save_weights` wrote during the given task."""
