@@ -1,20 +1,19 @@
 """The Python examples of the README and the guides run, on tiny stand-ins for their models."""
 
-import os
 import re
 import runpy
-import shutil
-import subprocess
-import sys
 
+import papermill
 import pytest
 import torch
+from jupyter_client.provisioning import local_provisioner
 from transformers import AutoModelForCausalLM
 
 from adapterbook.runs.settings import load_settings
 from adapterbook.runs.training.models import load_base
 from adapterbook.runs.workers import stop_workers
-from toy_book import CHECKOUT
+from toy_book import CHECKOUT, write_notebook
+from warm_kernel import WarmKernel
 
 STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("tiny/bert", "text_classification"),
@@ -81,35 +80,51 @@ def test_the_examples_run(page, result, tmp_path):
         stop_workers()
 
 
-RELOAD = """
-import torch
+CHECKS = """
 from peft import PeftModel
-from adapterbook.methods.lora_xs import LoraXSConfig
 from adapterbook.runs.training.models import load_base
 
-record = runs["LoRA-XS"][0]
+first = runs["lora_xs"][0]
 base = load_base("tiny/dinov2", "image_classification", tuple("0123456789")).model
-model = PeftModel.from_pretrained(base, lab.adapter(record)).eval()
+model = PeftModel.from_pretrained(base, lab.adapter(first)).eval()
 assert any(weight.any() for name, weight in model.named_parameters() if name.endswith(".R"))
 images = torch.randn(2, 3, base.config.image_size, base.config.image_size)
 torch.testing.assert_close(model(images).logits, model.merge_and_unload()(images).logits)
+assert report.colour("LoRA-XS") == "#aa3377"
+assert "LoRA-XS" in [label.get_text() for label in report.plot_seeds(runs).get_yticklabels()]
+
+def train():
+    return lab.run([lab.spec("lora_xs", options={"r": 16}, training={"lr": 0.01})])[0]
+
+def losses(record):
+    return record.outcome.curves["loss"]
+
+def largest(run, *, times):
+    return {"R": times * max(p.max() for n, p in run.open().model.named_parameters() if ".R" in n)}
+
+before = train()
+once, twice = (lab.study(largest, {"xs": [before]}, times=n)["xs"][0] for n in (1, 2))
+assert twice.outcome.probes["R"] > 1.99 * once.outcome.probes["R"] > 0
 """
 
 
-def test_a_sixth_method_takes_one_file_and_one_line(tmp_path):
-    (method, notebook), (line,) = blocks(NEW_METHOD), blocks(NEW_METHOD, "text")
-    package = shutil.copytree(CHECKOUT / "lib/adapterbook", tmp_path / "adapterbook")
-    (package / "methods/lora_xs.py").write_text(method)
-    registry = package / "runs/registry.py"
-    registry.write_text(registry.read_text().replace("METHODS = {\n", f"METHODS = {{\n{line}"))
-    variables = {"ADAPTERBOOK_ROOT": str(CHECKOUT)}
-    done = subprocess.run(
-        [sys.executable, "-c", at_smoke_scale(notebook) + RELOAD],
-        cwd=tmp_path,
-        env=os.environ | variables,
-        capture_output=True,
-        text=True,
+def test_a_sixth_method_is_added_from_a_notebook_and_an_edit_trains_it_again(tmp_path, monkeypatch):
+    method, experiment = blocks(NEW_METHOD)
+    cells = [
+        method,
+        at_smoke_scale(experiment).replace("workers=0", "workers=1"),
+        CHECKS,
+        method.replace("#aa3377", "#000000") + "assert train().spec.key == before.spec.key",
+        method.replace("(U * S)", "(U * 4)") + "assert losses(train()) != losses(before)",
+        method.replace('colour="#aa3377"', r'rate_groups={r"\.R$": 4.0}'),
+        "assert losses(train()) != losses(before)",
+    ]
+    write_notebook(tmp_path / "mine.ipynb", cells)
+    monkeypatch.setenv("ADAPTERBOOK_ROOT", str(CHECKOUT))
+    monkeypatch.setattr(local_provisioner, "launch_kernel", WarmKernel)
+    done = papermill.execute_notebook(
+        tmp_path / "mine.ipynb", None, cwd=tmp_path, progress_bar=False
     )
-    assert done.returncode == 0, done.stderr
-    assert "LoRA-XS" in done.stdout
-    assert "3 seeds" in done.stdout
+    printed = "".join(output.get("text", "") for output in done.cells[2].outputs)
+    assert "LoRA-XS" in printed
+    assert "3 seeds" in printed

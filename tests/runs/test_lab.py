@@ -1,7 +1,7 @@
 import pytest
 
 from adapterbook.errors import InputError
-from adapterbook.runs import Lab, Record
+from adapterbook.runs import Lab, Record, register
 from adapterbook.runs import lab as lab_module
 from adapterbook.runs.parameters import Session, check_injected, interpret
 from adapterbook.runs.tuning import tune
@@ -164,3 +164,49 @@ def test_a_sequence_is_tuned_on_its_first_task_and_then_run_whole():
     assert {trial.spec.data.first_tasks for trial in found["lora"].trials} == {1}
     final = lab.final(found)["lora"][0].spec
     assert (final.data.tasks, final.data.first_tasks, final.training.lr) == (3, None, 0.01)
+
+
+@pytest.fixture
+def no_own_rank(book):
+    settings = SETTINGS.replace("extra: {rank: 4, ", "extra: {").replace(
+        "    gated:",
+        "    one: {name: lora, options: {r: 1}, keep_rank: true, rates: [5]}\n    gated:",
+    )
+    (book / "notebooks" / "toy.yml").write_text(settings)
+
+
+@pytest.mark.usefixtures("no_own_rank")
+def test_a_researchers_parameters_reach_every_run():
+    given = {"lr": "3e-4", "rank": 8, "batch_size": 2, "precision": "bf16", "other": "ignored"}
+    lab = Lab.of("toy", given)
+    specs = lab.specs("frozen", "lora", "gated", "one", "adalora", training={"accumulate": 4})
+    tuned = lab.tune(specs)
+    assert {len(tuning.trials) for tuning in tuned.values()} == {1}
+    final = [records[0].spec for records in lab.final(tuned, 1).values()]
+    assert {(s.training.lr, s.training.batch_size, s.precision) for s in final} == {
+        (3e-4, 2, "bf16")
+    }
+    assert [spec.method.options.get("r") for spec in final] == [None, 8, 8, 1, None]
+    assert final[-1].method.options == {"target_r": 8}
+    assert lab.spec("lora", options={"r": 3}).method.options["r"] == 3
+
+
+def test_a_chapters_own_parameter_keeps_its_meaning():
+    lab = Lab("toy", rank=8)
+    assert (lab.extra["rank"], lab.spec("lora").method.options["r"]) == (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"name": "lora"}, "library's methods"),
+        ({"name": "my method"}, "underscores"),
+        ({"colour": "bluish"}, "not a colour"),
+        ({"continuous": True}, "Did you mean 'continual'"),
+        ({"rate_groups": {"x": "alpha"}}, "Did you mean 'alpha_lr'"),
+        ({"config": "peft.NoSuchConfig"}, "peft.NoSuchConfig"),
+    ],
+)
+def test_a_slip_in_a_registration_is_named(arguments, message):
+    with pytest.raises(InputError, match=message):
+        register(**{"name": "mine", "config": "peft.LoraConfig", **arguments})

@@ -14,12 +14,14 @@ from adapterbook.book.execution import (
     keep,
     write_into_book,
 )
+from adapterbook.data.task import Task
 from adapterbook.errors import InputError
-from adapterbook.runs.estimate import duration, estimate
+from adapterbook.runs.estimate import Speed, duration, estimate
 from adapterbook.runs.machine import gpus
 from adapterbook.runs.parameters import Session
 from adapterbook.runs.places import book_root
 from adapterbook.runs.runner import RunsFailed, describe
+from adapterbook.runs.spec import Spec
 from adapterbook.runs.store import Store
 
 
@@ -95,7 +97,7 @@ def _list_missing(
         raise execution.error
     say(f"  {len(asked) - len(missing)} of {len(asked)} runs are on record.")
     new = [spec for spec in missing if spec.key not in listed]
-    for spec, cost in zip(new, estimate(new, store, measure), strict=True):
+    for spec, cost in zip(new, estimate(new, store, _time_run if measure else None), strict=True):
         listed[spec.key] = cost
         time = f"time unknown: {cost}" if isinstance(cost, str) else f"about {duration(cost)}"
         say(f"  {describe(spec)}: {time}")
@@ -103,6 +105,12 @@ def _list_missing(
         say("  Tuning may add trials, and may choose other rates than those of the test runs here.")
     if execution.error:
         say("  Some cells failed without these results, and may ask for more runs with them.")
+
+
+def _time_run(spec: Spec, task: Task) -> Speed:
+    from adapterbook.runs.training import time_run  # which loads torch
+
+    return time_run(spec, task)
 
 
 def _total(costs: Mapping[str, float | str]) -> str:

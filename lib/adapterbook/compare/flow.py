@@ -152,10 +152,7 @@ def _train(plan: Plan, specs: Mapping[str, Spec], tasks: int, runner: Runner) ->
             raise_for(failed, len(batch))
         first_round = False
         trials.errors |= {key: message for key, (message, _) in causes.items()}
-        return [
-            r.but(outcome=r.outcome.but(status="failed")) if r.spec.key in causes else r
-            for r in records
-        ]
+        return records
 
     trained = {name: specs[name] for name in plan.rates}
     first_tasks = TUNED_TASKS if tasks > 1 else None

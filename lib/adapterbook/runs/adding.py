@@ -45,6 +45,10 @@ def register(
         raise InputError(f"A method's name has letters, digits and underscores, unlike {name!r}.")
     if not is_color_like(colour):
         raise InputError(f"{colour!r} is not a colour. Write one like '#882255'.")
+    try:
+        resolve(config)
+    except (ImportError, AttributeError, ValueError):
+        raise InputError(f"Cannot import {config}. Give the path of a PEFT config.") from None
     known = {field.name for field in fields(Registration)} - {"code"}
     for need in set(needs) - known:
         raise unknown("argument of register", need, known)

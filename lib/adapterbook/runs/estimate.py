@@ -4,14 +4,14 @@ A run's time is its :class:`Work` at some :class:`Speed`. The speed comes from t
 run, from a short timing on this machine (``training.time_run``), or from :func:`reference`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from statistics import median
 from typing import Self
 
 from adapterbook.data.sources import members
-from adapterbook.data.task import Kind
+from adapterbook.data.task import Kind, Task
 from adapterbook.runs.inputs import tasks_of
 from adapterbook.runs.machine import gpus
 from adapterbook.runs.record import Record
@@ -94,11 +94,13 @@ def wall_seconds(runs: Sequence[float], workers: int) -> float:
     return max(max(runs), sum(runs) / workers + idle * max(runs))
 
 
-def estimate(specs: Sequence[Spec], store: Store, measure: bool = True) -> list[float | str]:
+Timer = Callable[[Spec, Task], Speed]
+
+
+def estimate(specs: Sequence[Spec], store: Store, timer: Timer | None = None) -> list[float | str]:
     """Return the seconds that each run should take, or why that is not known.
 
-    The time comes from records of like runs. Where there are none and ``measure`` is set, a few
-    steps are timed and thrown away.
+    The time comes from records of like runs. Where there are none, it comes from the ``timer``.
     """
     recorded: dict[str, list[Record]] = {}
     for record in map(Record.read, store.paths() if specs else ()):
@@ -111,12 +113,12 @@ def estimate(specs: Sequence[Spec], store: Store, measure: bool = True) -> list[
         like = [run for run in recorded.get(key, ()) if _trained(run.spec) or not trained]
         if like:
             costs.append(median(Speed.of(run).seconds(Work(trained, scored=0)) for run in like))
-        elif spec.study or not measure:
+        elif spec.study or not timer:
             costs.append("no like run is on record")
         else:
             case = key, trained > 0  # a run of no steps tells nothing about the time of a step
             if case not in timings:
-                timings[case] = _time(spec)
+                timings[case] = _time(spec, timer)
             timing = timings[case]
             costs.append(timing if isinstance(timing, str) else _seconds(spec, *timing))
     return costs
@@ -133,15 +135,13 @@ def _alike(spec: Spec) -> str:
     return spec.but(training=training, seed=0, split="validation", probes=(), study=study).key
 
 
-def _time(spec: Spec) -> tuple[Speed, int] | str:
+def _time(spec: Spec, timer: Timer) -> tuple[Speed, int] | str:
     """Return a run's speed on its first task and that task's validation rows, or the obstacle."""
     if spec.device == "cuda" and not gpus():
         return "there is no GPU here to time it on"
-    from adapterbook.runs.training import time_run
-
     try:
         (task,) = tasks_of(spec.but(split="validation", data=spec.data.but(first_tasks=1)))
-        return time_run(spec, task), len(task.validation)
+        return timer(spec, task), len(task.validation)
     except Exception as error:  # a listing is still of use without this run's model or data
         return " ".join(str(error).split()) or type(error).__name__
 

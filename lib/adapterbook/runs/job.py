@@ -9,6 +9,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field, PositiveInt
@@ -16,6 +17,7 @@ from pydantic import Field, PositiveInt
 from adapterbook.errors import InputError
 from adapterbook.runs import cells, studies
 from adapterbook.runs.files import file_hash, write_whole, writing
+from adapterbook.runs.places import book_root
 from adapterbook.runs.record import Outcome, Record
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
@@ -34,6 +36,8 @@ class Job(Frozen):
 
     spec: Spec
     store: Store
+    #: The book in use, beside whose notebooks a worker finds their Python files.
+    book: Path = Field(default_factory=book_root)
     processes: PositiveInt = 1
     #: If set, the run counts as done only once it has been trained under this token.
     fresh: str | None = None

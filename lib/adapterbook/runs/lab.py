@@ -16,7 +16,7 @@ from adapterbook.runs.record import Record
 from adapterbook.runs.registry import registration
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.settings import Arm, Settings, load_settings, merged, settings_file
-from adapterbook.runs.spec import Spec, Study, Training
+from adapterbook.runs.spec import Spec, Study
 from adapterbook.runs.store import Store
 from adapterbook.runs.tuning import Tuning, tune
 
@@ -119,7 +119,7 @@ class Lab:
         """
         settings, given = self.settings, self._given
         arm = settings.methods.get(label) or _with_rank(Arm(), label, given.rank)
-        fields = {
+        fields: dict[str, Any] = {
             "model": settings.model,
             "data": {**dict(settings.data), **arm.data},
             "method": {
@@ -131,12 +131,15 @@ class Lab:
             "precision": settings.precision,
             "probes": arm.probes,
         }
-        spec = validated(Spec, merged(fields, changes), f"The spec of {label}")
-        training = _with_batch_size(spec.training, given.batch_size)
-        if given.steps is not None and training.steps:
-            training = training.but(steps=given.steps)
+        fields = merged(fields, changes)
+        if size := given.batch_size:
+            training = dict(fields["training"])
+            fields["training"] = training | _in_batches(size, training["accumulate"])
+        spec = validated(Spec, fields, f"The spec of {label}")
+        if given.steps is not None and spec.training.steps:
+            spec = spec.but(training=spec.training.but(steps=given.steps))
         data = spec.data.but(name=given.dataset or spec.data.name)
-        return spec.but(data=data, training=training, precision=given.precision or spec.precision)
+        return spec.but(data=data, precision=given.precision or spec.precision)
 
     def specs(self, *labels: str, **changes: Any) -> dict[str, Spec]:
         """Build the specs of several entries, by default all of them, under their labels."""
@@ -290,7 +293,9 @@ class Lab:
 
 def _overridden(settings: Settings, given: Overrides) -> Settings:
     """Apply the parameters that every chapter has."""
-    training = _with_batch_size(settings.training, given.batch_size)
+    training = settings.training
+    if given.batch_size:
+        training = training.but(**_in_batches(given.batch_size, training.accumulate))
     if given.steps is not None:
         training = training.but(steps=given.steps)
     arms = {label: _with_rank(arm, label, given.rank) for label, arm in settings.methods.items()}
@@ -315,10 +320,8 @@ def _with_rank(arm: Arm, label: str, rank: int | None) -> Arm:
     return arm.but(options=arm.options | registration(arm.name or label).at_rank(rank))
 
 
-def _with_batch_size(training: Training, size: int | None) -> Training:
-    if size is None:
-        return training
-    return training.but(batch_size=size, accumulate=min(training.accumulate, size))
+def _in_batches(size: int, accumulate: int) -> dict[str, int]:
+    return {"batch_size": size, "accumulate": min(accumulate, size)}
 
 
 def _override(name: str, default: Any, value: Any) -> Any:

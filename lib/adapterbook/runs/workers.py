@@ -50,7 +50,7 @@ def run_in_workers(jobs: Sequence[Job], workers: int | None, tick: Tick) -> None
     environments = slots(jobs[0].spec.device, workers, jobs[0].processes)
     # A changed environment needs new workers. Importing scikit-learn sets KMP_ variables.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("KMP_")}
-    if _setting != (setting := [inherited, environments[0], os.getcwd()]):
+    if _setting != (setting := [inherited, environments[0], os.getcwd(), jobs[0].book]):
         stop_workers()
         _setting[:] = setting
 
@@ -103,7 +103,7 @@ def _start(owner: int, own_folders: Sequence[str]) -> None:
 
 def _work(text: str) -> None:
     job = Job.model_validate_json(text)
-    _log_to(job)
+    _enter(job)
     _load_libraries()
     job.run()
     gc.collect()
@@ -113,7 +113,7 @@ def main() -> None:
     """Train the job that is the last argument: for Slurm or, after an owner's id, as one rank."""
     *owner, text = sys.argv[1:]
     job = Job.model_validate_json(text)
-    _log_to(job)
+    _enter(job)
     if not owner:
         job.run()
         return
@@ -138,8 +138,9 @@ def _follow(owner: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _log_to(job: Job) -> None:
-    """Send all output, that of compiled libraries included, to the run's log."""
+def _enter(job: Job) -> None:
+    """Use the job's book, and send all output, that of compiled libraries included, to its log."""
+    os.environ["ADAPTERBOOK_ROOT"] = str(job.book)
     sys.stdout.flush()
     sys.stderr.flush()
     with job.store.note(job.spec, "log").open("a") as log:
