@@ -10,17 +10,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 
-from adapterbook.report import continual, published
-from adapterbook.report.plots import plot_curves
-from adapterbook.report.tables import summary
+from adapterbook import report
+from adapterbook.report import continual
 from adapterbook.runs import Lab, Record, Spec, Tuning
-
-from .. import sections
-from ..sections import Runs
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+#: Records by label.
+Runs = Mapping[str, Sequence[Record]]
 #: What differs in the protocol when the same rows are cut into another number of tasks.
 CUT = ("fingerprint", "split_hash", "task_order")
 #: What is measured of some methods' final runs, beside the cost of a prediction.
@@ -57,8 +55,9 @@ def measure(curve: str, metric: Callable[[Any], float]) -> Callable[[Record], fl
     """Return what applies a metric to a record's curve, and gives NaN if it has none."""
 
     def of(record: Record) -> float:
-        known = record.outcome.status == "finished" and curve in record.outcome.curves
-        known &= not record.spec.data.final_only
+        known = (
+            record.finished and curve in record.outcome.curves and not record.spec.data.final_only
+        )
         return metric(record.outcome.curves[curve]) if known else math.nan
 
     return of
@@ -68,6 +67,8 @@ def measure(curve: str, metric: Callable[[Any], float]) -> Callable[[Record], fl
 aaa = measure("overall", fmean)
 fm = measure("scores", continual.fm)
 fm_first = measure("scores", lambda scores: continual.forgetting(scores)[0])
+#: The three figures that these chapters report, as measures for ``report.results``.
+MEASURES: dict[str, Any] = {"Acc": "score", "AAA": aaa, "FM": fm}
 
 
 def each(runs: Runs, value: Callable[[Record], float]) -> dict[str, list[float]]:
@@ -77,17 +78,16 @@ def each(runs: Runs, value: Callable[[Record], float]) -> dict[str, list[float]]
 
 def table(runs: Runs, vary: Collection[str] = ()) -> pd.DataFrame:
     """Tabulate Acc, AAA and FM beside the rate, the sizes and the passes through the backbone."""
-    shown = summary(runs, vary)
+    shown = report.summary(runs, vary)
     shown = shown.rename(columns={shown.columns[0]: "Acc"}).drop(columns="floor")
-    over_time = sections.means({"AAA": each(runs, aaa), "FM": each(runs, fm)})
-    passes = each(runs, lambda record: _passes(record.outcome.probes))
-    more = over_time.join(sections.means({"passes": passes}, ".0f"))
-    shown = shown.join(more.replace("diverged", "-"))
+    frame = report.table(runs, vary, AAA=aaa, FM=fm, passes=_passes)
+    shown = shown.join(report.means(frame, ["AAA", "FM", "passes"], form={"passes": ".0f"}))
     first = ["Acc", "AAA", "FM", "stored kB", "passes"]  # a narrow page scrolls to the rest
     return shown[[*first, *shown.columns.drop(first)]]
 
 
-def _passes(probes: Any) -> float:
+def _passes(record: Record) -> float:
+    probes: Any = record.outcome.probes
     return probes.get("inference", {}).get("passes", math.nan)
 
 
@@ -100,15 +100,23 @@ def best(runs: Runs, labels: Sequence[str]) -> str:
     return max(labels, key=validation)
 
 
-def plot_anytime(runs: Runs, ax: Axes | None = None) -> Axes:
+def mean_matrix(records: Sequence[Record], *path: str) -> Any:
+    """Average a matrix over seeds, with NaN at the end of short rows, or for an unfinished run."""
+    if not all(record.finished for record in records):
+        return math.nan
+    matrices = (report.found(record, *path) for record in records)
+    return np.mean([pd.DataFrame(map(pd.Series, rows)) for rows in matrices], axis=0)
+
+
+def plot_anytime(runs: Runs) -> Axes:
     """Draw the accuracy over all classes so far, after each task."""
     ylabel = "Test accuracy on the classes so far"
-    return plot_curves(runs, "overall", xlabel="Tasks learnt", ylabel=ylabel, ax=ax)
+    return report.plot_curves(runs, "overall", xlabel="Tasks learnt", ylabel=ylabel)
 
 
 def theirs(metric: str, *tables: str) -> pd.DataFrame:
     """Return SD-LoRA's published figures, with a row for each method."""
-    rows = pd.concat(published("sd_lora", name) for name in tables)
+    rows = pd.concat(report.published("sd_lora", name) for name in tables)
     rows = rows[rows["metric"] == metric]
     wide = rows.pivot_table("value", "method", "setting", aggfunc="first", sort=False)
     wide = wide.rename_axis(index=None, columns=f"Published {metric}")

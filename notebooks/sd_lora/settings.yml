@@ -9,6 +9,7 @@ common:
     frozen: {}
     class_means: {training: {steps: 0}}
     full: {}
+    sd_lora: {}
     # No update is scaled, since SD-LoRA's is not.
     One LoRA: {name: lora, options: &lora {r: 10, lora_alpha: 10}}
     Joint training: {name: lora, options: *lora}
@@ -16,8 +17,6 @@ common:
     Task arithmetic v2: {name: task_arithmetic, options: {sequential: true}}
     CODA, not end to end: {name: coda_prompt, options: {end_to_end: false}}
     # These change the size of an update or what trains, so each has its own rate.
-    Norm of the product: {name: sd_lora, options: {normalise: product}}
-    As in the paper: {name: sd_lora, options: {normalise: product, normalise_current: true}}
     SD-LoRA with SGD: {name: sd_lora, training: {optimizer: sgd}}
     Old terms frozen: {name: o_lora, options: {penalty: 0}}
     Old terms frozen, with SGD: {name: o_lora, options: {penalty: 0}, training: {optimizer: sgd}}
@@ -122,8 +121,6 @@ paper:
     frozen: *sgd
     One LoRA: *sgd
     Joint training: *sgd
-    Norm of the product: *sgd
-    As in the paper: *sgd
     SD-LoRA with SGD: *sgd
     Old terms frozen: *sgd
     Old terms frozen, with SGD: *sgd

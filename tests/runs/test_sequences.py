@@ -4,12 +4,9 @@ import math
 
 import pytest
 import torch
-from adapterbook.notebooks.sd_lora.study_path import path
-from adapterbook.notebooks.sd_lora.study_reuse import reuse
-from adapterbook.notebooks.together.study_heads import heads, regress
 
 from adapterbook.errors import InputError
-from adapterbook.runs import Lab
+from adapterbook.runs import Lab, cells
 from adapterbook.runs.training import adapting, saved, score, train
 from adapterbook.runs.training.bench import Trained
 from incremental import OPTIONS
@@ -80,8 +77,8 @@ def test_any_number_of_tasks_share_their_rows_and_class_means(tmp_path):
     for count in (1, 2, 3):
         tasks = saved.tasks_of(spec.in_tasks(count))
         for split in ("train", "validation", "test"):
-            cells = (getattr(task, split).with_format("arrow")[:].to_pylist() for task in tasks)
-            rows.append(sorted((r["label"], r["image"]["bytes"]) for c in cells for r in c))
+            parts = (getattr(task, split).with_format("arrow")[:].to_pylist() for task in tasks)
+            rows.append(sorted((r["label"], r["image"]["bytes"]) for part in parts for r in part))
         train(spec.in_tasks(count), tmp_path / str(count))
     assert [len(each) for each in rows[:3]] == [48, 24, 24]
     assert rows[:3] == rows[3:6] == rows[6:]
@@ -155,12 +152,12 @@ def test_task_arithmetic_is_also_measured_without_its_memory(tmp_path):
 def test_the_path_joins_the_ends_of_two_tasks(name, tmp_path):
     spec = sequence(name, snapshots=2)
     first, second = train(spec, tmp_path).curves["scores"]
-    found = path(Trained(spec, tmp_path), points=3)
+    found = cells.of_name("path").run().path(Trained(spec, tmp_path), points=3)
     assert found["within"][0][0] == pytest.approx(first[0])
     assert [task[-1] for task in found["among_all"]] == pytest.approx(second)
     assert len(set(found["loss"][1])) == 3
     if name == "sd_lora":
-        found = reuse(Trained(spec, tmp_path))
+        found = cells.of_name("reuse").run().reuse(Trained(spec, tmp_path))
         assert found["steps"] == [6, 8]
         assert 0 < found["size"][0] < found["size"][1]
         assert all(0.5 < residual < 1 for residual in found["residual"])
@@ -170,6 +167,7 @@ def test_the_path_joins_the_ends_of_two_tasks(name, tmp_path):
 def test_solved_heads_read_each_task_with_the_model_of_its_time(name, tmp_path):
     spec = sequence(name, snapshots=1, steps=12, lr=0.1)
     train(spec, tmp_path)
+    heads = cells.of_name("heads").run().heads
     found = heads(Trained(spec, tmp_path), ridges=[0.1, 1e6], hidden=40)
     by_means = train(spec.but(training=spec.training.but(head="means")), tmp_path / "means")
     assert found["latest"]["means"] == pytest.approx(by_means.metrics["validation"])
@@ -183,6 +181,7 @@ def test_ridge_regression_needs_only_sums_over_the_rows(rows):
     features, targets = (torch.randn(rows, n, generator=stream).double() for n in (5, 2))
     gram, sums = features.T @ features, features.T @ targets
     slow = [torch.linalg.solve(gram + r * gram.trace() / rows * torch.eye(5), sums) for r in (1, 4)]
+    regress = cells.of_name("heads").run().regress
     torch.testing.assert_close(regress(features, targets, [1, 4]), torch.stack(slow))
 
 
