@@ -67,6 +67,7 @@ parts:
       - file: book/new-method
   - caption: Reference
     chapters:
+      - file: book/code
       - file: book/api
       - file: book/adapters
       - file: book/baselines
