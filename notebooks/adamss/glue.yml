@@ -12,9 +12,9 @@ common:
     frozen: {training: {head_lr: null}}
     full: {}
     lora: {options: &eight {r: 8, lora_alpha: 8}}
-    LoRA, rank 1: {name: lora, options: &one {r: 1, lora_alpha: 1, bias: lora_only}}
+    LoRA, rank 1: {name: lora, options: &one {r: 1, lora_alpha: 1, bias: lora_only}, keep_rank: true}
     pissa: {options: *eight}
-    PiSSA, rank 1: {name: pissa, options: *one}
+    PiSSA, rank 1: {name: pissa, options: *one, keep_rank: true}
     adalora: {options: {init_r: 12, target_r: 8, lora_alpha: 32}}
     lora_pro: {options: *eight}
     loretta: {}

@@ -11,13 +11,17 @@ common:
     frozen: {}
     full: {}
     lora: {options: {r: 16, lora_alpha: 16}, training: &watched {snapshots: 8}}
-    LoRA, rank 1: {name: lora, options: &one {r: 1, lora_alpha: 1, bias: lora_only}, training: *watched}
+    LoRA, rank 1:
+      name: lora
+      options: &one {r: 1, lora_alpha: 1, bias: lora_only}
+      training: *watched
+      keep_rank: true
     pissa: {options: &eight {r: 8, lora_alpha: 8, bias: lora_only}}
-    PiSSA, rank 1: {name: pissa, options: *one}
+    PiSSA, rank 1: {name: pissa, options: *one, keep_rank: true}
     lora_pro: {options: *eight}
     loretta: {}
     wegeft: {}
-    AdaMSS-base, rank 1: {name: adamss, options: {r: 1, allocation: null}}
+    AdaMSS-base, rank 1: {name: adamss, options: {r: 1, allocation: null}, keep_rank: true}
     AdaMSS-base: {name: adamss, options: {r: 3, allocation: null}}
     adamss: {options: {r: 3}, training: *watched}
     # Its B is far larger than the orthogonal one, so it has its own rate.

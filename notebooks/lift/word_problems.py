@@ -1,14 +1,17 @@
 """What the chapters on word problems share: their tables."""
 
-import numpy as np
+from collections.abc import Mapping, Sequence
+from statistics import fmean
+
 import pandas as pd
 
-from adapterbook.report.tables import summary
+from adapterbook import report
 from adapterbook.runs import Record
 
-from .. import sections
-from ..sections import Runs
-
+#: Records by label.
+Runs = Mapping[str, Sequence[Record]]
+#: A final run's answer loss is taken for each answer token, on rows that nothing else has read.
+MEASURES = {"Mean accuracy over the sets": "score", "Answer loss (lower is better)": "answer_loss"}
 NAMES = {
     "multiarith": "MultiArith",
     "gsm8k": "GSM8K",
@@ -21,15 +24,14 @@ NAMES = {
 }
 
 
-def answer_loss(record: Record) -> float:
-    """Return the loss for each answer token: in a final run, on rows that nothing else has read."""
-    return record.outcome.metrics.get("answer_loss", np.nan)
-
-
 def marks(runs: Runs) -> dict[str, dict[str, float]]:
     """Return the marks of the first run that finished, for what all runs share."""
-    every = (record.outcome.probes.get("sets") for each in runs.values() for record in each)
-    return next(filter(None, every), {})  # type: ignore[arg-type]
+    finished = (record for each in runs.values() for record in each if record.finished)
+    return next((report.found(record, "sets") for record in finished), {})
+
+
+def _unparsed(record: Record) -> float:
+    return fmean(own["unparsed"] for own in report.found(record, "sets").values())
 
 
 def table(runs: Runs) -> pd.DataFrame:
@@ -37,30 +39,21 @@ def table(runs: Runs) -> pd.DataFrame:
 
     The last row is the floor, which the best constant answer to each set would score.
     """
-    shown = summary(runs).drop(columns="each seed")
-    floor = next((text for text in shown.pop("floor") if text != "-"), "-")
-    shown = shown.rename(columns={shown.columns[0]: "accuracy"})
-    each = [sections.values(runs, "sets", name, "unparsed") for name in marks(runs)]
-    unparsed = {
-        label: np.mean([one[label] for one in each] or [np.full(1, np.nan)], axis=0)
-        for label in runs
-    }
-    losses = {label: [*map(answer_loss, records)] for label, records in runs.items()}
-    shown.insert(1, "answer loss", sections.means({"": losses}, ".3f")[""])
-    shown.insert(2, "unparsed %", sections.means({"": unparsed})[""])
-    shown.loc["Floor", "accuracy"] = floor
+    frame = report.results(runs, {"accuracy": "score", "unparsed %": _unparsed})
+    shown, summary = report.means(frame, columns="measure"), report.summary(runs)
+    losses = report.means(report.results(runs, ["answer_loss"]), form=".3f")
+    shown.insert(1, "answer loss", losses["value"])
+    shown = shown.join(summary[["rate", "trainable", "stored kB"]])
+    shown.loc["Floor", "accuracy"] = next((text for text in summary["floor"] if text != "-"), "-")
     return shown.fillna("-")
 
 
 def by_set(runs: Runs) -> pd.DataFrame:
     """Tabulate the mean accuracy on each test set, over its floor and its number of questions."""
-    shared = marks(runs)
-    columns: dict[str, sections.Values] = {
-        NAMES.get(name, name): {
-            **sections.values(runs, "sets", name, "score"),
-            "Floor": [own["floor"]],
-        }
-        for name, own in shared.items()
-    }
-    counts = {NAMES.get(name, name): {"Questions": [own["rows"]]} for name, own in shared.items()}
-    return pd.concat([sections.means(columns), sections.means(counts, ".0f")]).fillna("-")
+    if not (shared := marks(runs)):
+        return pd.DataFrame()
+    frame = report.results(runs, {name: ("sets", name, "score") for name in shared})
+    shown = report.means(frame, columns="measure")
+    shown.loc["Floor"] = [f"{own['floor']:.1f}" for own in shared.values()]
+    shown.loc["Questions"] = [f"{own['rows']:.0f}" for own in shared.values()]
+    return shown.rename(columns=NAMES).rename_axis(columns=None)

@@ -4,15 +4,13 @@ import math
 
 import pytest
 import torch
-from adapterbook.notebooks.adamss.study_structure import _describe
-from adapterbook.notebooks.lift.spectra import effective_rank, eigenspace_overlap
 from transformers import LlamaConfig
 
 import adapterbook as ab
 from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of
-from adapterbook.runs import Study
+from adapterbook.runs import Study, cells
 from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.store import Store
@@ -108,6 +106,8 @@ def test_a_filter_of_full_rank_picks_the_largest_weights(runner):
 
 
 def test_rank_and_overlap():
+    cell = cells.of_name("update").run()
+    effective_rank, eigenspace_overlap = cell.effective_rank, cell.eigenspace_overlap
     torch.manual_seed(0)
     weight = torch.randn(30, 20)
     assert effective_rank(torch.randn(30, 4) @ torch.randn(4, 20)) == 4
@@ -188,15 +188,16 @@ def test_losses_fall_on_the_training_rows(runner):
 
 
 def test_planted_subspaces_are_found_and_hold_all_of_z():
+    describe = cells.of_name("structure").run().describe
     torch.manual_seed(0)
     order = torch.randperm(150)
     weight = torch.cat([torch.randn(30, 4) @ torch.randn(4, 64) for _ in range(5)])
     left = torch.linalg.svd(weight[order]).U[:, :20]
-    about = _describe(left, [0.01], 5, order // 30, torch.Generator(), pictured=True)
+    about = describe(left, [0.01], 5, order // 30, torch.Generator(), pictured=True)
     assert (about["counts"], about["sizes"]) == ([5], [30] * 5)
     assert (about["within"], about["by_chance"]) == pytest.approx((1, 0.2), abs=0.05)
     assert about["heads"] == 1
-    assert _describe(left, [], 5, torch.arange(150) // 30, torch.Generator(), False)["heads"] < 0.4
+    assert describe(left, [], 5, torch.arange(150) // 30, torch.Generator(), False)["heads"] < 0.4
     assert about["picture"][0][-1] == 0 < about["picture"][0][1]
 
 
