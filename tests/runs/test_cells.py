@@ -64,6 +64,12 @@ def test_the_hash_follows_the_meaning(tmp_path, old, new, same):
     assert (code(tmp_path).hash == code(tmp_path, SCRIPT.replace(old, new)).hash) == same
 
 
+def test_a_decorator_travels_too(tmp_path):
+    script = "from functools import cache\n@cache\ndef spread(value):\n    return [value]"
+    spread = code(tmp_path, script).run().spread
+    assert spread(1) is spread(1)
+
+
 def test_what_cannot_travel_is_named(tmp_path):
     with pytest.raises(InputError, match="variable SCALE, which is a Fraction"):
         code(
