@@ -9,7 +9,7 @@ from adapterbook.notebooks.costs import Benchmark, folders
 
 from adapterbook.errors import unknown
 from adapterbook.runs.training.process import quiet
-from benchmarks import adamss, gpu, lift, new_classes, pfd, pipeline, steps
+from benchmarks import adamss, lift, llama, new_classes, pfd, pipeline, steps
 from benchmarks.harness import Bench
 
 BENCHMARKS = {
@@ -28,7 +28,7 @@ BENCHMARKS = {
     "images": pipeline.images,
     "growth": pipeline.growth,
     "start": pipeline.start,
-    "llama_7b": gpu.llama_7b,
+    "llama_7b": llama.llama_7b,
 }
 for kind in new_classes.STREAMS:
     BENCHMARKS[f"classes_{kind}_frozen"] = partial(new_classes.frozen, kind)

@@ -1,4 +1,7 @@
-"""Interleaved timing, and the models and batches that the benchmarks share."""
+"""Interleaved timing, and the models and batches that the benchmarks share.
+
+``adapterbook.runs`` is imported only inside functions, since ``benchmarks.gpu`` does without it.
+"""
 
 import gc
 import time
@@ -13,8 +16,6 @@ from torch import Tensor
 import adapterbook as ab
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.targets import find_heads, find_targets
-from adapterbook.runs.training.kinds import answer_loss
-from adapterbook.runs.training.models import fit_positions, load_base
 
 Arm = Callable[[], object]
 Batch = dict[str, Tensor]
@@ -39,6 +40,8 @@ class Bench:
 
     def model(self, model: str, pixels: int | None = None) -> Any:
         """Load a base model, with ten classes if it classifies."""
+        from adapterbook.runs.training.models import fit_positions, load_base
+
         torch.manual_seed(0)
         base = load_base(self.name(model), MODELS[model][2], tuple("0123456789")).model
         if pixels and not self.smoke:
@@ -114,6 +117,8 @@ def stepper(
     model: Any, batch: Batch, total: int = 1000, coto: ab.CoTo | None = None, optimizer: Any = None
 ) -> Arm:
     """Return one whole training step: forward, backward, fused AdamW by default, and hooks."""
+    from adapterbook.runs.training.kinds import answer_loss
+
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = optimizer or torch.optim.AdamW(weights, lr=1e-5, betas=(0.9, 0.95), fused=True)
     ab.attach(model, optimizer, total, coto)

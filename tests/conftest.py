@@ -4,12 +4,14 @@ import gc
 import os
 import signal
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 
 # Its import closes the streams of all loggers so far. After Rouge's, that is a stream of pytest's.
-import submitit  # noqa: F401
+with suppress(ImportError):  # the GPU tests run without it
+    import submitit  # noqa: F401
 
 os.environ.update(HF_HUB_OFFLINE="1", MPLBACKEND="Agg")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -19,12 +21,16 @@ for variable in ("ADAPTERBOOK_DATA", "ADAPTERBOOK_ROOT"):
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--rehearse", action="store_true", help="run the GPU tests on the CPU")
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks every imported object
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
+    if item.get_closest_marker("gpu") and not item.config.getoption("rehearse"):
         import torch
 
         if not torch.cuda.is_available():

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from adapterbook.errors import InputError
@@ -130,3 +131,11 @@ def test_gpus_are_shared_out(monkeypatch):
     assert visible(3, 2) == ["4,5", "6,7", "4,5"]
     with pytest.raises(InputError, match=r"needs 8 CUDA.*finds 4"):
         visible(None, 8)
+
+
+def test_several_workers_train_on_one_gpu(trained, monkeypatch):
+    monkeypatch.setattr(machine, "gpus", lambda: ("3",))
+    specs = [spec(seed).but(device="cuda") for seed in range(3)]
+    assert all(record.finished for record in Runner(Store.open(), Session(workers=3)).run(specs))
+    workers = {pid for _, pid in trained()}
+    assert [psutil.Process(pid).environ()["CUDA_VISIBLE_DEVICES"] for pid in workers] == ["3"] * 3

@@ -107,6 +107,8 @@ def _work(text: str) -> None:
     _load_libraries()
     job.run()
     gc.collect()
+    if job.spec.device == "cuda" and (torch := sys.modules.get("torch")):
+        torch.cuda.empty_cache()  # other workers may share this GPU
 
 
 def main() -> None:
