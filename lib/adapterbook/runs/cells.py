@@ -66,6 +66,7 @@ _loaded: dict[str, bytes] = {}
 
 def of_function(function: Callable[..., Any]) -> Code:
     """Return the code of a function that a notebook or a script has defined."""
+    function = inspect.unwrap(function)  # its source has its decorators
     if not inspect.isfunction(function) or function.__closure__ or "<" in function.__name__:
         raise InputError("Write the study with def, outside any other function.")
     try:
