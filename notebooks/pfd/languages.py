@@ -7,23 +7,21 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from adapterbook.data.sources import members
-from adapterbook.report import continual
-from adapterbook.report.intervals import Estimate
-from adapterbook.report.tables import summary
+from adapterbook import report
+from adapterbook.report import Estimate, continual
 from adapterbook.runs import Lab, Record, Spec, Tuning
+from adapterbook.runs.parameters import interpret
 
-from .. import sections
 from ..sd_lora import sequences
-from ..sections import Runs
 
+#: Records by label.
+Runs = Mapping[str, Sequence[Record]]
 #: What differs in the protocol between two orders of the same tasks.
 ORDER = ("dataset", "fingerprint", "split_hash", "task_order", "metric")
-bwt = sequences.measure("scores", continual.bwt)
 
 
-def _for_test(spec: Spec, seed: int, **data: Any) -> Spec:
-    # A final run's validation score is not used, and on many tasks it would take long.
+def for_test(spec: Spec, seed: int = 0, **data: Any) -> Spec:
+    """Return a final run's spec. It skips validation, which on many tasks would take long."""
     return spec.but(seed=seed, split="test", data=spec.data.but(max_validation=1, **data))
 
 
@@ -36,7 +34,7 @@ def alternating(
     """
     count = min(seeds or lab.settings.seeds, lab.settings.seeds)
     records = lab.run(
-        _for_test(
+        for_test(
             spec,
             seed,
             name=orders[seed % len(orders)],
@@ -46,12 +44,6 @@ def alternating(
         for seed in range(count)
     )
     return {label: records[at * count : (at + 1) * count] for at, label in enumerate(specs)}
-
-
-def apart(lab: Lab, spec: Spec) -> dict[str, list[Record]]:
-    """Train on each task of a spec's sequence alone, and return the runs by the task's name."""
-    tasks = members(spec.data.name)
-    return lab.final({task: _for_test(spec, 0, name=task) for task in tasks}, seeds=3)
 
 
 def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
@@ -71,21 +63,10 @@ def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
 
 def gap(runs: Runs, first: str, second: str) -> Estimate:
     """Estimate one label less another, where seeds may take the tasks in different orders."""
-    return sections.gap(runs, first, second, ORDER)
+    return report.gap(report.table(runs, ORDER), first, second, "score")
 
 
-def in_order(runs: Runs, order: str) -> dict[str, list[Record]]:
-    """Keep the runs that took the tasks in one order, and the labels that have any."""
-    kept = {k: [run for run in each if run.spec.data.name == order] for k, each in runs.items()}
-    return {label: each for label, each in kept.items() if each}
-
-
-def _by_order(records: Sequence[Record]) -> list[float]:
-    orders = dict.fromkeys(run.spec.data.name for run in records)
-    return [fmean(r.score for r in records if r.spec.data.name == order) for order in orders]
-
-
-def table(runs: Runs, alone: Mapping[str, Sequence[Record]] | None = None) -> pd.DataFrame:
+def table(runs: Runs, alone: Runs | None = None) -> pd.DataFrame:
     """Tabulate AP beside the rate and the sizes, above the floor. Orders count equally.
 
     Runs that were scored after every task add F.Ra and BWT, and FWT too if ``alone`` has each
@@ -93,31 +74,43 @@ def table(runs: Runs, alone: Mapping[str, Sequence[Record]] | None = None) -> pd
     """
 
     def fwt(record: Record) -> float:
-        order: Sequence[str] = record.outcome.data["task_order"]  # type: ignore[assignment]
+        order: Any = record.outcome.data["task_order"]
         single = [fmean(run.score for run in (alone or {})[name]) for name in order]
         return sequences.measure("scores", lambda scores: continual.fwt(scores, single))(record)
 
-    whole = {k: [r for r in each if not r.spec.data.final_only] for k, each in runs.items()}
-    whole = {label: each for label, each in whole.items() if each}
-    measures = {"F.Ra": sequences.fm, "BWT": bwt} | ({"FWT": fwt} if alone else {})
-    columns = {"AP": {label: _by_order(each) for label, each in runs.items()}}
-    columns |= {name: sequences.each(whole, each) for name, each in measures.items() if whole}
-    shown = sections.means(columns).join(summary(runs, ORDER)[["rate", "trainable", "stored kB"]])
-    floors = [run.floor for each in runs.values() for run in each if run.outcome.metrics]
-    shown.loc["Floor", "AP"] = f"{floors[0]:.1f}" if floors else "-"
+    frame = report.table(runs, ORDER)
+    by_order = frame.groupby(["label", "dataset"])["score"]
+    frame["AP"] = by_order.transform("mean").where(frame["score"].notna())
+    # One row stands for each order, and a run that did not finish keeps its own.
+    shown = report.means(frame[(by_order.cumcount() == 0) | frame["AP"].isna()], ["AP"])
+
+    measures = {"F.Ra": sequences.fm, "BWT": sequences.measure("scores", continual.bwt)}
+    if alone:
+        measures["FWT"] = fwt
+    whole = {k: [run for run in each if not run.spec.data.final_only] for k, each in runs.items()}
+    if whole := {label: each for label, each in whole.items() if each}:
+        over_time = report.results(whole, measures, vary=ORDER)
+        shown = shown.join(report.means(over_time, columns="measure"))
+
+    shown = shown.join(report.summary(runs, ORDER)[["rate", "trainable", "stored kB"]])
+    floors = frame["floor"].dropna()
+    shown.loc["Floor", "AP"] = f"{floors.iloc[0]:.1f}" if len(floors) else "-"
     return shown.fillna("-")
 
 
-def on_benchmark(lab: Lab, name: str, *labels: str) -> dict[str, Spec]:
+def on_benchmark(lab: Lab, name: str, *labels: str, rank: int | None = None) -> dict[str, Spec]:
     """Build specs on the first order of one of the settings' ``benchmarks``.
 
-    Those that train are scored after every task.
+    Those that train are scored after every task. The notebook's ``rank``, if it is set, takes the
+    place of a rank that the benchmark has.
     """
     about, specs = lab.extra["benchmarks"][name], {}
     data = {"name": about["orders"][0], **about.get("data", {})}
+    changes = {part: about.get(part, {}) for part in ("training", "options")}
+    if rank := interpret("rank", rank):
+        changes["options"] = changes["options"] | {"r": rank}
     for label, spec in lab.specs(*labels, data=data).items():
         if spec.training.steps:
-            changes = {part: about.get(part, {}) for part in ("training", "options")}
             specs[label] = lab.spec(label, data=data | {"final_only": False}, **changes)
         else:
             specs[label] = spec

@@ -1,12 +1,42 @@
-"""Where PFD sends the prompts of each task."""
+"""Where PFD sends the prompts of each task, and the options that change it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
 
 import torch
+from peft import PeftModel
 
+from adapterbook.errors import InputError, unknown
 from adapterbook.methods.pfd import tasks as pfd_tasks
+from adapterbook.runs.training.bench import Bench, Trained
 from adapterbook.runs.training.evaluation import Exam
 from adapterbook.runs.training.learner import Learner
+
+#: What a router reads at every call, so that it can change after training.
+_FREE = ("similarity", "top_k", "top_p", "temperature")
+
+
+def open_pfd(run: Trained) -> Bench:
+    """Load a run's model, or refuse a run of another method."""
+    if run.spec.method.name != "pfd":
+        raise InputError(f"The routes study reads PFD, not {run.spec.method.name}.")
+    return run.open()
+
+
+@contextmanager
+def router_options(model: PeftModel, options: Mapping[str, Any]) -> Iterator[None]:
+    """Change some options of a trained model's router, and restore them afterwards."""
+    for name in set(options) - set(_FREE):
+        raise unknown("option of a variant", name, [*_FREE, "force"])
+    config = model.active_peft_config
+    trained = {name: getattr(config, name) for name in options}
+    vars(config).update(options)
+    try:
+        config.__post_init__()  # which checks the values
+        yield
+    finally:
+        vars(config).update(trained)
 
 
 def mean_routes(learner: Learner, exams: Sequence[Exam]) -> dict[str, list[list[float]]]:
