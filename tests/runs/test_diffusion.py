@@ -12,7 +12,6 @@ from adapterbook.notebooks.coto import tiny_pipelines
 from adapterbook.notebooks.coto.concepts import joint_prompt
 from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
 from adapterbook.notebooks.coto.painter import load_pipeline
-from adapterbook.notebooks.coto.study_generation import generation
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.linalg import sqrtm
@@ -24,11 +23,14 @@ from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.coto import Gates
+from adapterbook.runs import cells
 from adapterbook.runs.training import predict, saved, score, time_run, train
 from adapterbook.runs.training.bench import Trained
 from adapterbook.runs.training.evaluation import Exam, evaluate
 from adapterbook.runs.training.learner import Problem
 from training_specs import make, result, weights
+
+generation = cells.of_name("generation").run().generation
 
 ATTENTION = ["to_q", "to_k", "to_v", "to_out.0"]
 TARGETS = {"ddpm": [*ATTENTION, "time_emb_proj"], "sdxl": ATTENTION}
