@@ -5,9 +5,9 @@ from functools import partial
 from statistics import median
 
 import torch
-from adapterbook.notebooks.costs import Benchmark, folders
 
 from adapterbook.errors import unknown
+from adapterbook.notebooks.costs import Benchmark, folders
 from adapterbook.runs.training.process import quiet
 from benchmarks import adamss, gpu, lift, new_classes, pfd, pipeline, steps
 from benchmarks.harness import Bench

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
-from adapterbook.notebooks.costs import Measurement
 from peft import get_peft_model
 
 import adapterbook as ab
@@ -13,6 +12,7 @@ from adapterbook.baselines.lora_pro import LoraPro
 from adapterbook.baselines.loretta import LorettaConfig
 from adapterbook.baselines.wegeft import WeGeFTConfig
 from adapterbook.methods.bridge import method_of
+from adapterbook.notebooks.costs import Measurement
 from benchmarks.harness import Bench, lora, stepper
 
 Wrap = Callable[[Any], Any]

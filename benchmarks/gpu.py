@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from adapterbook.notebooks.costs import Measurement
 from peft import get_peft_model
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 import adapterbook as ab
+from adapterbook.notebooks.costs import Measurement
 from benchmarks.harness import Bench, lora, stepper, timed
 
 #: Each arm's way of wrapping a model, and the task in which it is timed.

@@ -9,13 +9,13 @@ from multiprocessing import get_context
 from typing import Any
 
 import torch
-from adapterbook.notebooks.costs import Measurement
 from peft import get_peft_model
 
 import adapterbook as ab
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.lift import largest, low_rank
 from adapterbook.methods.targets import find_targets
+from adapterbook.notebooks.costs import Measurement
 from benchmarks.harness import Bench, agree, lora, stepper
 
 #: On SmolLM2-135M, this budget rank selects 5% of the projections' entries.

@@ -7,7 +7,6 @@ from typing import Any
 import pandas as pd
 import torch
 import transformers as tf
-from adapterbook.notebooks.costs import Measurement
 from datasets import Dataset
 from peft import get_peft_model
 from torch import Tensor
@@ -16,6 +15,7 @@ from torch.nn.functional import normalize
 import adapterbook as ab
 from adapterbook.data.loading import load
 from adapterbook.methods.class_means import Moments
+from adapterbook.notebooks.costs import Measurement
 from adapterbook.runs.training.encoding import Images, Texts
 from adapterbook.runs.training.models import fit_positions, load_base
 from benchmarks.harness import MODELS, Bench

@@ -5,13 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from adapterbook.notebooks.costs import Measurement
 from peft import get_peft_model
 
 import adapterbook as ab
 from adapterbook.baselines.o_lora import OLoraConfig
 from adapterbook.baselines.sapt import SaptConfig
 from adapterbook.methods.bridge import method_of
+from adapterbook.notebooks.costs import Measurement
 from benchmarks.harness import Bench, disturb, stepper
 
 TASKS = 15

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from adapterbook.notebooks.costs import Measurement
 from transformers import DataCollatorForSeq2Seq, PrinterCallback, Trainer, TrainingArguments
 
 from adapterbook.data import user
+from adapterbook.notebooks.costs import Measurement
 from adapterbook.runs.inputs import tasks_of
 from adapterbook.runs.record import Outcome, Record
 from adapterbook.runs.spec import Data, Method, Spec, Training

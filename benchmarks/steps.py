@@ -7,12 +7,12 @@ from functools import partial
 from typing import Any
 
 import torch
-from adapterbook.notebooks.costs import Measurement
 from peft import PeftModel, get_peft_model
 
 import adapterbook as ab
 from adapterbook.methods.bridge import adapted_modules, method_of
 from adapterbook.methods.pfd.tasks import routing
+from adapterbook.notebooks.costs import Measurement
 from benchmarks import rivals
 from benchmarks.harness import Bench, agree, disturb, hira, lora, stepper
 

@@ -71,11 +71,6 @@ fm_first = measure("scores", lambda scores: continual.forgetting(scores)[0])
 MEASURES: dict[str, Any] = {"Acc": "score", "AAA": aaa, "FM": fm}
 
 
-def each(runs: Runs, value: Callable[[Record], float]) -> dict[str, list[float]]:
-    """Measure every record."""
-    return {label: [value(record) for record in records] for label, records in runs.items()}
-
-
 def table(runs: Runs, vary: Collection[str] = ()) -> pd.DataFrame:
     """Tabulate Acc, AAA and FM beside the rate, the sizes and the passes through the backbone."""
     shown = report.summary(runs, vary)

@@ -8,10 +8,6 @@ import sys
 import numpy as np
 import pytest
 import torch
-from adapterbook.notebooks.coto import tiny_pipelines
-from adapterbook.notebooks.coto.concepts import joint_prompt
-from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
-from adapterbook.notebooks.coto.painter import load_pipeline
 from PIL import Image
 from safetensors.torch import load_file
 from scipy.linalg import sqrtm
@@ -23,6 +19,10 @@ from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.coto import Gates
+from adapterbook.notebooks.coto import tiny_pipelines
+from adapterbook.notebooks.coto.concepts import joint_prompt
+from adapterbook.notebooks.coto.likeness import Viewer, frechet, perceptual
+from adapterbook.notebooks.coto.painter import load_pipeline
 from adapterbook.runs import cells
 from adapterbook.runs.training import predict, saved, score, time_run, train
 from adapterbook.runs.training.bench import Trained

@@ -3,7 +3,6 @@
 import pytest
 import torch
 import transformers
-from adapterbook.notebooks.coto.prompted import PromptedClip
 from peft import LoraConfig, get_peft_model
 
 from adapterbook.baselines.regularisers import ProgressiveDropout, StochasticDepth
@@ -11,6 +10,7 @@ from adapterbook.errors import InputError
 from adapterbook.methods.base import Step
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.methods.targets import block_of, find_targets
+from adapterbook.notebooks.coto.prompted import PromptedClip
 from adapterbook.runs.training import models, score, train
 from adapterbook.runs.training.encoding import crop_and_flip
 from training_specs import make, weights

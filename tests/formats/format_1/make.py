@@ -11,7 +11,6 @@ from pkgutil import resolve_name
 
 import torch
 import transformers as tf
-from adapterbook.runs.session import Session
 from peft import LoraConfig, get_peft_model
 from safetensors.torch import save_file
 
@@ -20,6 +19,7 @@ from adapterbook.compare import compare
 from adapterbook.methods.bridge import method_of
 from adapterbook.runs import Study
 from adapterbook.runs.runner import Runner
+from adapterbook.runs.session import Session
 from adapterbook.runs.store import Store
 from adapterbook.runs.training import checkpoints, predict, saved, tiny, train
 from stored_samples import SAMPLES, STEPS, STOP, adamw, batch, load_base, logits, take_steps
