@@ -45,7 +45,9 @@ def bare_python(tmp_path):
 
     def run(*words):
         command = [sys.executable, "-S", *map(str, words)]
-        return subprocess.run(command, cwd=CHECKOUT, env=environment, capture_output=True, text=True)
+        return subprocess.run(
+            command, cwd=CHECKOUT, env=environment, capture_output=True, text=True
+        )
 
     return run
 

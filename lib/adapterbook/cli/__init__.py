@@ -111,15 +111,30 @@ def claims(
 
 @app.command()
 def verify(
-    sample: Annotated[int, typer.Option(min=1, metavar="N", help="Runs to retrain.")] = 2,
+    records: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="RECORD", help="Keys or files. With none, they are picked at random."
+        ),
+    ] = None,
+    sample: Annotated[
+        int | None,
+        typer.Option(
+            min=1, metavar="N", help="Runs to retrain. [default: 2, or all that are named]"
+        ),
+    ] = None,
     tolerance: Annotated[
-        float,
-        typer.Option(min=0, metavar="POINTS", help="How far a score may differ from its record."),
-    ] = 1.0,
+        float | None,
+        typer.Option(
+            min=0,
+            metavar="POINTS",
+            help="How far a score may differ, beside rounding noise. [default: 1, or one example]",
+        ),
+    ] = None,
     workers: Workers = None,
     results_dir: ResultsDir = None,
 ) -> None:
-    """Retrain stored runs, picked at random, and compare. Exits with 1 if any differs."""
+    """Retrain stored runs. Exits with 1 if any differs by more than rounding explains."""
     from adapterbook.book.verify import verify
     from adapterbook.runs.machine import refuse_launcher
     from adapterbook.runs.parameters import Session
@@ -127,9 +142,15 @@ def verify(
     from adapterbook.runs.store import Store
 
     refuse_launcher()
-    checks = verify(Store.open(results_dir), sample, tolerance, Session(workers=workers))
+    names, session = records or [], Session(workers=workers)
+    checks = verify(Store.open(results_dir), names, sample or len(names) or 2, tolerance, session)
     for check in checks:
         print(f"{'DIFFERS' if check.differences else 'matches'}  {describe(check.record.spec)}")
+        if not check.record.spec.study:
+            scores = ", ".join(f"{run.score:g}" for run in check.retrained)
+            print(f"  scored {check.record.score:g} on record, and {scores} here")
+        if check.strict:
+            print("  this machine and code made it, so it must repeat unless you give --tolerance")
         if check.differences:
             print(*(f"  {line}" for line in (*check.differences, check.path)), sep="\n")
     if any(check.differences for check in checks):

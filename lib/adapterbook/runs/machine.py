@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import psutil
 
@@ -12,6 +13,23 @@ from adapterbook.errors import InputError
 
 #: Memory to allow each CPU worker, when choosing how many to start.
 WORKER_BYTES = 2 * 2**30
+#: The instruction sets that decide speed and rounding, each with Linux's flags for it.
+_INSTRUCTIONS = {
+    "avx2": {"avx2"},
+    "avx512": {"avx512f"},
+    "bf16": {"avx512_bf16", "amx_bf16", "bf16"},
+    "amx": {"amx_tile"},
+}
+
+
+@cache
+def instructions(cpuinfo: Path = Path("/proc/cpuinfo")) -> tuple[str, ...] | None:
+    """Name the processor's instruction sets, or return ``None`` if the system does not say."""
+    try:
+        flags = set(cpuinfo.read_text().split())
+    except OSError:
+        return None
+    return tuple(name for name, any_of in _INSTRUCTIONS.items() if flags & any_of)
 
 
 @cache

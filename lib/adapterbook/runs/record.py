@@ -1,5 +1,6 @@
 """A run's record: its spec, its outcome, and what it ran on."""
 
+import hashlib
 import json
 import math
 import os
@@ -19,6 +20,7 @@ from adapterbook import __version__
 from adapterbook.errors import InputError
 from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs.files import layout, validated
+from adapterbook.runs.machine import instructions
 from adapterbook.runs.places import CHECKOUT
 from adapterbook.runs.spec import PLACES, Frozen, Spec
 
@@ -104,15 +106,24 @@ def _hardware(device: str) -> dict[str, JsonValue]:
         "cpu": platform.processor() or None,
         "processes": int(os.environ.get("WORLD_SIZE", 1)),
     }
+    if (offered := instructions()) is not None:
+        found["instructions"] = list(offered)
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         found["cpu"] = next(line.split(":")[1].strip() for line in lines if "model name" in line)
     if torch := sys.modules.get("torch"):
         found["threads"] = torch.get_num_threads()
         found["kernels"] = torch.backends.cpu.get_cpu_capability()
+        found["rounding"] = _rounding(torch)
         if device == "cuda":
             found["gpu"] = torch.cuda.get_device_name()
     return found
+
+
+def _rounding(torch: Any) -> str:
+    """Hash a fixed calculation, which tells apart kernels that no name does, such as MKL's."""
+    x = torch.randn(256, 1024, generator=torch.Generator().manual_seed(0))
+    return hashlib.sha256((x @ x.T / 1024).softmax(1).numpy().tobytes()).hexdigest()[:8]
 
 
 class Record(Frozen):

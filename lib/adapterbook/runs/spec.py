@@ -232,6 +232,8 @@ class Spec(Frozen):
     #: Further measurements of the trained model, by name.
     probes: tuple[str, ...] = ()
     study: Study | None = None
+    #: The relative size of noise on the pretrained weights, which stands in for other rounding.
+    nudge: NonNegativeFloat = Field(default=0.0, exclude_if=lambda value: not value)
 
     @field_validator("probes")
     @classmethod

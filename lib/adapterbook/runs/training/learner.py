@@ -104,6 +104,10 @@ class Learner(ABC):
         process.reseed(spec.seed, "head")
         base = self._load(torch.bfloat16 if half else torch.float32, revision)
         self.revision, self.core = base.revision, base.model
+        if spec.nudge:
+            process.reseed(spec.seed, "nudge", str(spec.nudge))
+            for weight in self.core.parameters():
+                weight.data = weight.data + spec.nudge * weight.data * torch.randn_like(weight)
 
         process.reseed(spec.seed, "adapter")
         self.model = self.net = self._adapt(base)
