@@ -7,7 +7,10 @@ import pytest
 
 from adapterbook.errors import InputError
 from adapterbook.runs import Record, Study, cells
-from toy_book import CHECKOUT, record, write_notebook
+from adapterbook.runs.parameters import Session
+from adapterbook.runs.runner import Runner
+from adapterbook.runs.store import Store
+from toy_book import CHECKOUT, record, spec, write_notebook
 
 SCRIPT = """
 import math
@@ -91,6 +94,59 @@ def test_an_edit_to_the_authors_own_module_changes_the_hash_and_the_result(tmp_p
     assert found[0][0] != found[1][0]
 
 
+def test_an_edit_reaches_through_a_package_and_outdates_code_that_was_read_before(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (package := tmp_path / "my_package").mkdir()
+    (package / "__init__.py").write_text("from .inner import K\ndef value():\n    return K\n")
+    script = "def spread():\n    import my_package\n    return my_package.value()"
+    (package / "inner.py").write_text("K = 1")
+    first = code(tmp_path, script)
+    assert first.run().spread() == 1
+    (package / "inner.py").write_text("K = 22")
+    assert code(tmp_path, script).run().spread() == 22
+    with pytest.raises(InputError, match=r"inner\.py.*has changed"):
+        first.run()
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "def h(): return 1\nif True:\n    def h(): return 7\ndef spread(): return h()",
+        "from math import pi\nfor pi in (6, 7): pass\ndef spread(): return pi",
+        "def spread(): return 7\nkept = spread\ndef spread(): return 1\nspread = kept",
+    ],
+)
+def test_what_is_sent_is_what_the_names_now_hold(tmp_path, script):
+    assert code(tmp_path, script).run().spread() == 7
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "S = 1\ndef spread(share=S): return share\nS = 2",
+        "class C:\n    share = 0.5\nC.share = 0.9\ndef spread(): return C.share",
+        "class C:\n    def f(self): return 1\n"
+        "if True:\n    class C:\n        def f(self): return 2\n"
+        "def spread(): return C().f()",
+    ],
+)
+def test_what_its_source_would_not_build_is_refused(tmp_path, script):
+    with pytest.raises(InputError, match="no longer what its source builds"):
+        code(tmp_path, script)
+
+
+def test_an_edited_probe_outdates_the_runs_that_it_measured(book, trained):
+    (book / "book/studies.csv").write_text("kind,name,file,recorded\nprobe,mine,notebooks/p.py,\n")
+    runner, probed = Runner(Store.open(), Session(workers=0)), spec().but(probes=["mine"])
+    for body, count in (("{}", 1), ("{}  # a comment", 1), ("{'edited': 1}", 2)):
+        (book / "notebooks/p.py").write_text(f"def mine(bench):\n    return {body}")
+        runner.run([probed])
+        assert len(trained()) == count
+
+
 def test_a_name_stands_for_the_cell_as_it_was_last_saved(book):
     def save(value):
         source = f"STEP = {value}\ndef mine(run):\n    return {{'step': STEP}}"
@@ -117,6 +173,7 @@ def test_the_books_studies_are_those_that_its_records_were_made_with():
     now = {name: cells.of_name(name) for name in cells.entries("study")}
     unpublished = [name for name in now if (name, cells.in_key(name, now[name])) not in published]
     assert {name: now[name].hash for name in unpublished} == {}
+    assert cells.edited_probes(cells.entries("probe")) == {}
 
 
 def test_the_hash_does_not_depend_on_the_version_of_python(tmp_path):

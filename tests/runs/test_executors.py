@@ -69,6 +69,13 @@ def test_workers_persist_and_keep_their_noise_to_the_log(trained, capfd):
     assert "more noise" in Store.open().note(spec(act="noisy"), "log").read_text()
 
 
+def test_an_edit_beside_the_notebooks_gets_new_workers(book, trained):
+    for seed in range(2):
+        (book / "notebooks" / "helper.py").write_text(f"K = {seed}")
+        runner().run([spec(seed)])
+    assert len({pid for _, pid in trained()}) == 2
+
+
 def test_fresh_retrains_once_from_the_start(trained):
     runner("here").run([spec()])
     stale = Store.open().workdir(spec()) / "checkpoint"

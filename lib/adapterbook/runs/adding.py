@@ -62,8 +62,9 @@ def register(
     code = cells.of_call(
         install, {"name": name, **arguments}, caller.frame.f_globals, caller.filename
     )
-    install(name, title=title, **arguments)
-    METHODS[name] = replace(METHODS[name], colour=colour, code=code)
+    install(name, **arguments)  # so that the caller's own config class works with PEFT
+    code.run()  # so that a run in this process is the same as one in a worker
+    METHODS[name] = replace(METHODS[name], title=title, colour=colour, code=code)
 
 
 def install(
@@ -80,7 +81,7 @@ def install(
         parent = method or base.Method
         traits = {need: needs.get(need, getattr(parent, need)) for need in shared}
         registration = replace(registration, **traits)
-        traits["title"] = registration.title or name
+        traits["title"] = name
         if update:
             traits["update_type"] = update
         bridge.register(name.upper(), resolve(config), type(name, (parent,), traits))

@@ -41,17 +41,29 @@ class Code:
 
     source: str
     hash: str
-    #: The file of each of the author's own modules that it imports. The hash covers those too.
+    #: The file of each of the author's own modules that it imports, each after its own imports.
     modules: dict[str, str]
+    #: A hash of those files alone. The other hash covers them too.
+    modules_hash: str
+
+    def check(self) -> None:
+        """Refuse to go on if the hash no longer stands for what would run."""
+        if _hash(_parsed(self.modules)) != self.modules_hash:
+            raise InputError(
+                f"One of {', '.join(self.modules.values())} has changed since the code that "
+                "imports it was read. Run the cell with the study or the registration again."
+            )
 
     def run(self) -> ModuleType:
-        """Execute the source as a new module."""
+        """Execute the source as a new module, with the author's modules as they now are."""
+        self.check()
         for name, path in self.modules.items():
-            if not name.startswith(_BESIDE) and str(Path(path).parent) not in sys.path:
-                sys.path.append(str(Path(path).parent))
-            if _loaded.get(name) != (text := Path(path).read_bytes()) and name in sys.modules:
+            root = str(Path(path).parents[name.count(".") + path.endswith("__init__.py")])
+            if not name.startswith(_BESIDE) and root not in sys.path:
+                sys.path.append(root)
+            if _loaded.get(name) != self.modules_hash and name in sys.modules:
                 importlib.reload(sys.modules[name])
-            _loaded[name] = text
+            _loaded[name] = self.modules_hash
         module = sys.modules[f"cell_{self.hash}"] = ModuleType(f"cell_{self.hash}")
         label = f"<cell {self.hash}>"
         linecache.cache[label] = (0, None, self.source.splitlines(True), label)  # for tracebacks
@@ -61,20 +73,16 @@ class Code:
 
 #: All the code that this process has met, by hash.
 known: dict[str, Code] = {}
-_loaded: dict[str, bytes] = {}
+_loaded: dict[str, str] = {}
 
 
 def of_function(function: Callable[..., Any]) -> Code:
     """Return the code of a function that a notebook or a script has defined."""
-    function = inspect.unwrap(function)  # its source has its decorators
-    if not inspect.isfunction(function) or function.__closure__ or "<" in function.__name__:
-        raise InputError("Write the study with def, outside any other function.")
-    try:
-        (root,) = ast.parse(textwrap.dedent(inspect.getsource(function))).body
-    except OSError:
-        raise InputError("Write the study in a notebook or a file, where it can be read.") from None
-    namespace = function.__globals__
-    return _extract(root, _program(namespace, function.__code__.co_filename), namespace)
+    inner = inspect.unwrap(function)
+    if not inspect.isfunction(inner):
+        raise InputError(f"A study is a name or a function, unlike {function!r}.")
+    namespace = {**inner.__globals__, inner.__name__: function}
+    return _extract(_definition(inner), _program(namespace, inner.__code__.co_filename), namespace)
 
 
 def of_call(
@@ -87,7 +95,10 @@ def of_call(
     bindings, written = _program(namespace, file), []
     for name, value in sorted(arguments.items()):
         if not isinstance(value, type):
-            _constant(name, value)
+            if _written(value) is None:
+                raise InputError(
+                    f"{name} must be a class, or plain numbers, texts, lists or dicts."
+                )
         elif value.__module__ != namespace["__name__"]:
             bindings |= _bindings([f"from {value.__module__} import {value.__name__}"], None)
         elif not isinstance(bindings.get(value.__name__), ast.ClassDef):
@@ -142,10 +153,16 @@ def of_name(name: str, kind: str = "study") -> Code:
     return _extract(root, bindings, None)
 
 
-def in_key(name: str, code: Code) -> str | None:
-    """Return what a study's key holds of its code."""
-    entry = entries("study").get(name)
+def in_key(name: str, code: Code, kind: str = "study") -> str | None:
+    """Return what a study's key, or a probe's record, holds of its code."""
+    entry = entries(kind).get(name)
     return None if entry and entry.recorded == code.hash else code.hash
+
+
+def edited_probes(names: Iterable[str]) -> dict[str, str]:
+    """Return the hash of each of some probes whose code is not the recorded one."""
+    hashes = {name: in_key(name, of_name(name, "probe"), "probe") for name in names}
+    return {name: value for name, value in hashes.items() if value}
 
 
 def from_key(name: str, held: str | None) -> Code | None:
@@ -197,37 +214,103 @@ def _extract(
             if name not in seen:
                 seen.add(name)
                 binding = bindings.get(name)
-                if values and name in values and isinstance(binding, ast.Assign | None):
-                    binding = _constant(name, values[name])
+                if values and name in values:
+                    binding = _as_it_is(name, values, binding)
                 if binding:
                     add(binding)
         statements.append(node)
 
     add(root)
+    if values:
+        _check_definitions(statements, values)
     modules: dict[str, str] = {}
     _find_modules(statements, None, modules)
-    imported = [ast.parse(read_text(Path(path))) for path in modules.values()]
-    words = [word for node in (*statements, *imported) for word in _meaning(node)]
-    digest = hashlib.sha256(json.dumps(words).encode()).hexdigest()[:16]
-    known[digest] = Code("\n".join(map(ast.unparse, statements)) + "\n", digest, modules)
+    imported = _parsed(modules)
+    digest = _hash([*statements, *imported])
+    source = "\n".join(map(ast.unparse, statements)) + "\n"
+    known[digest] = Code(source, digest, modules, _hash(imported))
     return known[digest]
+
+
+def _as_it_is(name: str, values: Mapping[str, Any], binding: ast.stmt | None) -> ast.stmt:
+    """Return a statement that gives a name the value that it now has."""
+    value = values[name]
+    inner = inspect.unwrap(value) if callable(value) else None
+    here = inspect.isfunction(inner) and inner.__module__ == values["__name__"]
+    if here and getattr(inner, "__name__", "") == name:
+        return _definition(inner)
+    if (plain := _written(value)) is not None:
+        return ast.parse(f"{name} = {plain}").body[0]
+    if isinstance(binding, ast.Import | ast.ImportFrom | ast.ClassDef):
+        return binding
+    raise InputError(
+        f"A worker cannot get the variable {name}, which is a {type(value).__name__}. It gets "
+        "the imports, functions and classes at the top level of a cell, and variables that "
+        "hold plain numbers, texts, lists or dicts. Build it inside the function."
+    )
+
+
+def _definition(function: Any) -> ast.stmt:
+    """Return the statement that defined a function, with its decorators."""
+    name = function.__name__
+    if set(function.__code__.co_freevars) - {"__class__"} or not name.isidentifier():
+        raise InputError(f"Write {name} with def, outside any other function.")
+    with suppress(OSError, SyntaxError):
+        for node in ast.parse(textwrap.dedent(inspect.getsource(function))).body:
+            if isinstance(node, ast.FunctionDef) and node.name == name:
+                return node
+    raise InputError(
+        f"Cannot read the source of {name}. Define it in a cell without a magic such as %%time, "
+        "or in a file. If that file has been edited, reload it."
+    )
+
+
+def _check_definitions(statements: Sequence[ast.stmt], values: Mapping[str, Any]) -> None:
+    """Refuse a function or a class that its source would not build as it now is."""
+    built: dict[str, Any] = {"__name__": values["__name__"]}
+    for node in statements:
+        if not isinstance(node, ast.Expr):  # a call, such as a registration, defines nothing
+            exec(ast.unparse(node), built)
+        if not isinstance(node, ast.FunctionDef | ast.ClassDef):
+            continue
+        live, new = (inspect.unwrap(each[node.name]) for each in (values, built))
+        names = {"__defaults__", "__kwdefaults__", *(n for n in vars(new) if "__" not in n)}
+        same = all(_written(getattr(live, n, 0)) == _written(getattr(new, n, 0)) for n in names)
+        for inner in node.body if isinstance(node, ast.ClassDef) else ():
+            if isinstance(inner, ast.FunctionDef) and not inner.decorator_list:
+                same &= _hash([inner]) == _hash([_definition(getattr(live, inner.name))])
+        if not same:
+            raise InputError(
+                f"{node.name} is no longer what its source builds: a default, an attribute or a "
+                "method has changed since. Make the change in its definition, and run that again."
+            )
+
+
+def _written(value: Any) -> str | None:
+    """Return the source of a plain value, or ``None`` if it is not one."""
+    if not isinstance(value, bool | int | float | str | tuple | list | dict | set | None):
+        return None
+    text = repr(value)
+    if isinstance(value, set) and value:  # whose order differs between processes
+        text = "{" + ", ".join(sorted(map(repr, value))) + "}"
+    try:
+        ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return None
+    return text
+
+
+def _parsed(modules: Mapping[str, str]) -> list[ast.AST]:
+    return [ast.parse(read_text(Path(path)), path) for path in modules.values()]
+
+
+def _hash(nodes: Sequence[ast.AST]) -> str:
+    return hashlib.sha256(json.dumps([*_meaning(list(nodes))]).encode()).hexdigest()[:16]
 
 
 def _globals(scope: symtable.SymbolTable) -> set[str]:
     own = {s.get_name() for s in scope.get_symbols() if s.is_global() and s.is_referenced()}
     return own.union(*map(_globals, scope.get_children()))
-
-
-def _constant(name: str, value: Any) -> ast.stmt:
-    try:
-        ast.literal_eval(repr(value))
-    except (ValueError, SyntaxError):
-        raise InputError(
-            f"A worker cannot get the variable {name}, which is a {type(value).__name__}. It gets "
-            "the imports, functions and classes at the top level of a cell, and variables that "
-            "hold plain numbers, texts, lists or dicts. Build it inside the function."
-        ) from None
-    return ast.parse(f"{name} = {value!r}").body[0]
 
 
 def _find_modules(nodes: Iterable[ast.AST], package: str | None, found: dict[str, str]) -> None:
@@ -241,21 +324,28 @@ def _find_modules(nodes: Iterable[ast.AST], package: str | None, found: dict[str
             names = [parent, *(f"{parent}.{alias.name}" for alias in node.names)]
         for name in names:
             if name not in found and (path := _own_file(name)):
-                found[name] = path
-                _find_modules([ast.parse(read_text(Path(path)))], name.rpartition(".")[0], found)
+                found[name] = str(path)
+                inside = name if path.name == "__init__.py" else name.rpartition(".")[0]
+                _find_modules(_parsed({name: str(path)}), inside, found)
                 found[name] = found.pop(name)
 
 
-def _own_file(name: str) -> str | None:
-    """Return a module's file, if it lies beside the book's notebooks or is a file of the user's."""
+def _own_file(name: str) -> Path | None:
+    """Return a module's file, if it lies beside the book's notebooks or is one of the user's."""
+    top = name.partition(".")[0]
     if name.startswith(f"{_BESIDE}."):
-        relative = name.removeprefix("adapterbook.").replace(".", "/") + ".py"
-        return next((str(book / relative) for book in books() if (book / relative).is_file()), None)
-    spec = None if "." in name or name in sys.stdlib_module_names else find_spec(name)
-    if spec is None or spec.submodule_search_locations or not spec.origin:
+        roots, name = books(), name.removeprefix("adapterbook.")
+    elif top in ("adapterbook", *sys.stdlib_module_names) or not (spec := find_spec(top)):
         return None
-    installed = any(Path(spec.origin).is_relative_to(folder) for folder in _INSTALLED)
-    return spec.origin if spec.origin.endswith(".py") and not installed else None
+    else:
+        root = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or "")).parent
+        installed = any(root.is_relative_to(folder) for folder in _INSTALLED)
+        beside = root.resolve() in (Path.cwd(), Path(sys.argv[0]).resolve().parent)
+        # A package elsewhere is a library, even if it is installed from a checkout.
+        roots = [] if installed or (spec.submodule_search_locations and not beside) else [root]
+    stems = (root.joinpath(*name.split(".")) for root in roots)
+    files = (file for stem in stems for file in (stem.with_suffix(".py"), stem / "__init__.py"))
+    return next((file for file in files if file.is_file()), None)
 
 
 def _meaning(node: Any) -> Iterator[str]:

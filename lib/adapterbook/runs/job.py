@@ -132,7 +132,10 @@ class Job(Frozen):
 
         workdir = self.store.workdir(self.spec)
         workdir.mkdir(parents=True, exist_ok=True)
+        probes = cells.edited_probes(self.spec.probes)
         outcome = train(self.spec, workdir, progress)
+        if probes:
+            outcome = outcome.but(data={**outcome.data, "probes": probes})
         if first_rank:
             self.store.seal(self.spec)
             self._record(outcome)

@@ -130,6 +130,7 @@ def _with_code(job: Job) -> Job:
                 "Build the spec again."
             )
         if code:
+            code.check()
             methods[run.method.name] = code
     if not job.spec.study:
         return job.but(methods=methods)

@@ -11,7 +11,7 @@ from typing import Any
 
 from adapterbook.data.task import short_hash
 from adapterbook.errors import InputError
-from adapterbook.runs import inputs
+from adapterbook.runs import cells, inputs
 from adapterbook.runs.files import joint_hash
 from adapterbook.runs.record import Record
 from adapterbook.runs.spec import Spec
@@ -29,6 +29,7 @@ class Checker:
         self._stamp = cache(lambda name: inputs.stamp(self._files(name)))
         self._contents = cache(lambda name: joint_hash(self._files(name)))
         self._revision = cache(inputs.revision)
+        self._probes = cache(cells.edited_probes)
 
     def stale(self, spec: Spec) -> bool:
         """Say whether the spec has a record, and something that it was made from has changed."""
@@ -38,6 +39,10 @@ class Checker:
         return (
             self._model_changed(record, path)
             or self._rows_changed(spec, record)
+            or (
+                not spec.study
+                and self._probes(spec.probes) != record.outcome.data.get("probes", {})
+            )
             or (spec.study is not None and self._study_changed(spec, record, path))
         )
 

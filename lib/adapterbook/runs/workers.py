@@ -12,9 +12,11 @@ from contextlib import suppress
 from functools import cache
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import psutil
 
+from adapterbook.runs.inputs import stamp
 from adapterbook.runs.job import Job
 from adapterbook.runs.machine import slots
 
@@ -50,7 +52,8 @@ def run_in_workers(jobs: Sequence[Job], workers: int | None, tick: Tick) -> None
     environments = slots(jobs[0].spec.device, workers, jobs[0].processes)
     # A changed environment needs new workers. Importing scikit-learn sets KMP_ variables.
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("KMP_")}
-    if _setting != (setting := [inherited, environments[0], os.getcwd(), jobs[0].book]):
+    beside = stamp(sorted(jobs[0].book.glob("notebooks/**/*.py")))  # and so does edited code
+    if _setting != (setting := [inherited, environments[0], os.getcwd(), jobs[0].book, beside]):
         stop_workers()
         _setting[:] = setting
 
@@ -78,9 +81,13 @@ def _submit(slot: int, environment: dict[str, str], job: Job) -> Future[None]:
     """Hand a job to a worker, starting one if there is none or the last one has died."""
     # Unlike the standard library's pool, loky's does not run the user's script again in a worker.
     from joblib.externals.loky import BrokenProcessPool, ProcessPoolExecutor
+    from joblib.externals.loky.backend import resource_tracker
 
     with suppress(KeyError, BrokenProcessPool):
         return _pools[slot].submit(_work, job.model_dump_json())
+    # If a kernel is shut down before its workers, loky's tracker cleans up. It need not say so.
+    with patch.dict(os.environ, PYTHONWARNINGS="ignore"):
+        resource_tracker.ensure_running()
     own_folders = ["", os.getcwd(), os.path.dirname(os.path.abspath(sys.argv[0]))]
     _pools[slot] = ProcessPoolExecutor(
         max_workers=1,
