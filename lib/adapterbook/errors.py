@@ -8,6 +8,10 @@ class InputError(ValueError):
     """Bad input. The message names the cause and the remedy, so it needs no traceback."""
 
 
+class OtherRowsError(InputError):
+    """A copy of a data set lacks rows that the book uses."""
+
+
 def unknown(kind: str, name: object, known: Iterable[object]) -> InputError:
     """Build the error for a name that is not among ``known``, suggesting the nearest one."""
     names = {str(option).lower(): str(option) for option in known}

@@ -5,6 +5,7 @@ names the concept by a rare word. The concepts are:
 
 * ``dreambooth/SUBJECT``: one of DreamBooth's subjects;
 * ``dtd10/CLASS``: the first ten training pictures of a texture, as a style;
+* ``dreambooth_original/SUBJECT`` and ``dtd10_original/CLASS``: the same, from the public files;
 * ``objects/NOUN`` and ``styles/NAME``: a folder of pictures under ``ADAPTERBOOK_DATA``;
 * ``generated/object`` and ``generated/style``, for tests.
 """
@@ -33,9 +34,9 @@ _STYLE_PICTURES = 10
 _GENERATED = {"generated/object": _PHOTO.format("disc"), "generated/style": _STYLE}
 
 
-def load(name: str, test: bool, seed: int) -> Task:
+def load(name: str, test: bool, seed: int, whole: bool) -> Task:
     """Load a concept. A fifth of its pictures, and at least one, go to each held-out split."""
-    rows, prompt = _pictures(name)
+    rows, prompt = _pictures(name, whole)
     rows = cutting.take(rows, np.unique(cutting.identities(rows), return_index=True)[1])
     if len(rows) < 3:
         raise InputError(f"{name} needs three different pictures: to train, to tune and to test.")
@@ -52,20 +53,20 @@ def joint_prompt(prompts: Sequence[str]) -> str:
     return " ".join([prompts[0], *(text.removeprefix("an image ") for text in prompts[1:])])
 
 
-def _pictures(name: str) -> tuple[Dataset, str]:
+def _pictures(name: str, whole: bool) -> tuple[Dataset, str]:
     family, _, which = name.partition("/")
     if name in _GENERATED:
         return _generated(style=which == "style"), _GENERATED[name]
-    if family == "dreambooth":
+    if family in ("dreambooth", "dreambooth_original"):
         if which not in _SUBJECTS:
             raise unknown("data set", name, [f"{family}/{each}" for each in _SUBJECTS])
         credit, hub = "Ruiz et al. 2023 (CC BY 4.0)", ("google/dreambooth", which)
         source = Source("image_generation", METRIC, credit, {"image": "image"}, hub, test=None)
-        return fetch(name, source, "train"), _PHOTO.format(_SUBJECTS[which])
-    if family == "dtd10":
+        return fetch(name, source, "train", whole), _PHOTO.format(_SUBJECTS[which])
+    if family in ("dtd10", "dtd10_original"):
         if which not in (textures := _TEXTURES.split()):
             raise unknown("data set", name, [f"{family}/{each}" for each in textures])
-        rows = fetch(family, SOURCES[family], "train")
+        rows = fetch(family, SOURCES[family], "train", whole)
         found = np.flatnonzero(cutting.label_array(rows) == textures.index(which))
         return cutting.take(rows, found[:_STYLE_PICTURES]), _STYLE
     return _folder(name), _PHOTO.format(which) if family == "objects" else _STYLE

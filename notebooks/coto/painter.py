@@ -146,7 +146,7 @@ def load_pipeline(
 def _read(
     diffusers: Any, name: str, dtype: torch.dtype, revision: str | None
 ) -> tuple[Pipeline, str]:
-    local = Path(name).is_dir()
+    local, revision = Path(name).is_dir(), revision or models.REVISIONS.get(name)
     index = Path(cached_file(name, "model_index.json", revision=revision) or "model_index.json")
     revision = None if local else index.parent.name
     safely = {"revision": revision, "use_safetensors": True, "dtype": dtype}

@@ -68,12 +68,13 @@ paper:
     tasks:
       QNLI:
         model: FacebookAI/roberta-base
-        data: {name: glue/qnli, max_length: 512}
+        data: {name: glue/qnli, whole: true, max_length: 512}
         training: {steps: 32100, batch_size: 32, warmup: 0.06, augment: false}
       Arithmetic:
         model: meta-llama/Llama-2-7b-hf
         data:
           name: suites/math_10k
+          whole: true
           max_validation: 100
           max_length: 1024
           max_answer_length: 512

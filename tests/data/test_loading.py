@@ -1,6 +1,7 @@
 import io
 import json
 from collections import Counter
+from functools import partial
 
 import datasets
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from datasets import ClassLabel, Dataset
 from PIL import Image
 
-from adapterbook.data import fetching
+from adapterbook.data import copies
 from adapterbook.data.cutting import identities
 from adapterbook.data.loading import load
 from adapterbook.data.sources import ORDERS, SOURCES
@@ -26,19 +27,8 @@ def numbered(word, count):
     return [f"{word} {index}" for index in range(count)]
 
 
-@pytest.fixture(autouse=True)
-def root(tmp_path, monkeypatch):
-    """An empty data folder, and no remote source unless a test supplies one."""
-
-    def unreachable(*args, **kwargs):
-        raise ConnectionError
-
-    (tmp_path / "cache").mkdir()
-    monkeypatch.setenv("ADAPTERBOOK_DATA", str(tmp_path))
-    monkeypatch.setattr(datasets, "load_dataset", unreachable)
-    monkeypatch.setattr(fetching, "urlopen", unreachable)
-    monkeypatch.setattr(fetching, "cached_assets_path", lambda name: tmp_path / "cache")
-    return tmp_path
+whole = partial(load, whole=True)
+pytestmark = pytest.mark.usefixtures("root")
 
 
 def supply(root, **splits):
@@ -53,18 +43,20 @@ def serve(monkeypatch, content):
         asked.append(url)
         return io.BytesIO(json.dumps(content(url)).encode())
 
-    monkeypatch.setattr(fetching, "urlopen", urlopen)
+    monkeypatch.setattr(copies, "urlopen", urlopen)
     return asked
 
 
 def test_validation_is_stratified_seeded_and_shares_no_input_with_training(root):
     supply(root, train=sentences(numbered("row", 100) + numbered("ROW!  ", 100)))
-    (task,) = load("glue/sst2")
+    (task,) = whole("glue/sst2")
     assert Counter(task.validation["label"]) == {0: 20, 1: 20}
     assert len(task.train) == 160
     assert not set(identities(task.train)) & set(identities(task.validation))
-    assert describe(load("glue/sst2")) == describe([task])
-    assert describe(load("glue/sst2", split_seed=1))["split_hash"] != describe([task])["split_hash"]
+    assert describe(whole("glue/sst2")) == describe([task])
+    assert (
+        describe(whole("glue/sst2", split_seed=1))["split_hash"] != describe([task])["split_hash"]
+    )
 
 
 def test_numbers_keep_inputs_apart():
@@ -76,12 +68,12 @@ def test_numbers_keep_inputs_apart():
 
 def test_a_leaked_test_row_is_left_out_and_tuning_never_opens_the_test_file(root):
     supply(root, train=sentences(numbered("row", 50)))
-    tuning = load("glue/sst2")
+    tuning = whole("glue/sst2")
     assert tuning[0].test is None
     with pytest.raises(InputError, match=r"validation\.parquet is missing"):
-        load("glue/sst2", test=True)
+        whole("glue/sst2", test=True)
     supply(root, validation=sentences(["new", "R ow  7?", "newer"]))
-    final = load("glue/sst2", test=True)
+    final = whole("glue/sst2", test=True)
     assert list(final[0].test["text"]) == ["new", "newer"]
     assert describe(final)["rows"]["leaked"] == 1
     assert describe(final)["split_hash"] == describe(tuning)["split_hash"]
@@ -89,13 +81,13 @@ def test_a_leaked_test_row_is_left_out_and_tuning_never_opens_the_test_file(root
 
 def test_classes_are_ordered_as_by_the_authors_of_sd_lora(root):
     supply(root, train=sentences(numbered("row", 2000), classes=200))
-    first, second = load("glue/sst2", classes=4, tasks=2, shots=3, order_seed=1993)
+    first, second = whole("glue/sst2", classes=4, tasks=2, shots=3, order_seed=1993)
     assert first.labels == ("c168", "c136")
     assert second.labels == ("c168", "c136", "c51", "c9")
     assert Counter(second.train["label"]) == {2: 3, 3: 3}
     for row in [*second.train, *second.validation]:
         assert second.labels[row["label"]] == f"c{int(row['text'].split()[1]) % 200}"
-    tuning = load("glue/sst2", classes=4, tasks=2, shots=3, order_seed=1993, first_tasks=1)
+    tuning = whole("glue/sst2", classes=4, tasks=2, shots=3, order_seed=1993, first_tasks=1)
     assert describe(tuning) == describe([first])
 
 
@@ -119,10 +111,10 @@ def test_the_hub_is_used_only_without_a_local_folder(root, monkeypatch):
         return sentences(numbered(split, 10))
 
     monkeypatch.setattr(datasets, "load_dataset", hub)
-    assert load("glue/sst2", test=True)[0].labels == ("c0", "c1")
+    assert whole("glue/sst2", test=True)[0].labels == ("c0", "c1")
     assert asked == [("nyu-mll/glue", "sst2", "train"), ("nyu-mll/glue", "sst2", "validation")]
     supply(root, train=sentences(numbered("local", 10)))
-    assert load("glue/sst2")[0].train[0]["text"].startswith("local")
+    assert whole("glue/sst2")[0].train[0]["text"].startswith("local")
     assert len(asked) == 2
 
 
@@ -130,10 +122,10 @@ def test_sapts_files_are_read_once_and_in_order(monkeypatch):
     rows = [{"input": text, "output": ["a", "b"]} for text in numbered("row", 10)]
     asked = serve(monkeypatch, lambda url: {"Definition": ["Do it. "], "Instances": rows})
     for _ in range(2):
-        first, second = load("superni/order_1", first_tasks=2)
-    assert [url.split("/SAPT/")[1] for url in asked] == [
-        "52a52b9/CL_Benchmark/SuperNI/task1572_samsum_summary/train.json",
-        "52a52b9/CL_Benchmark/SuperNI/task363_sst2_polarity_classification/train.json",
+        first, second = whole("superni/order_1", first_tasks=2)
+    assert [url.split("/", 6)[6] for url in asked] == [
+        "CL_Benchmark/SuperNI/task1572_samsum_summary/train.json",
+        "CL_Benchmark/SuperNI/task363_sst2_polarity_classification/train.json",
     ]
     assert (first.metric, second.metric) == ("rouge_l", "exact_match")
     row = first.train[0]
@@ -142,7 +134,7 @@ def test_sapts_files_are_read_once_and_in_order(monkeypatch):
 
     rows = [{"input": text, "output": "B"} for text in numbered("row", 10)]
     serve(monkeypatch, lambda url: {"Definition": [], "Instances": rows})
-    row = load("long_sequence/copa")[0].train[0]
+    row = whole("long_sequence/copa")[0].train[0]
     assert (row["instruction"], row["answer"]) == ("", "B")
 
 
@@ -150,15 +142,18 @@ def test_llm_adapters_files_are_read(monkeypatch):
     train = [{"original_text": text, "equation": "x=1+1", "ans": 2.0} for text in numbered("q", 9)]
     test = [{"instruction": "new", "input": "", "output": "", "answer": 3}]
     serve(monkeypatch, lambda url: test if url.endswith("mawps/test.json") else train)
-    (task,) = load("arithmetic/mawps", test=True)
+    (task,) = whole("arithmetic/mawps", test=True)
     assert (task.train[0]["answer"], task.train[0]["references"]) == ("x=1+1", ["2.0"])
     assert task.test[0]["references"] == ["3"]
 
 
-@pytest.mark.parametrize("name", ["cifar100", "omniglot", "long_sequence/cb"])
-def test_a_set_that_cannot_be_had_is_named_with_the_remedy(name):
-    with pytest.raises(InputError, match=f"'{name}' is not available.*ADAPTERBOOK_DATA.*{name}/"):
-        load(name)
+@pytest.mark.parametrize("read", [load, whole])
+@pytest.mark.parametrize("name", ["cifar100", "glue/rte", "long_sequence/cb"])
+def test_a_set_that_cannot_be_had_is_named_with_the_cause_and_the_remedy(name, read):
+    message = f"'{name}' is not available.*ConnectionError: no route.*ADAPTERBOOK_DATA.*{name}/"
+    with pytest.raises(InputError, match=message) as raised:
+        read(name)
+    assert isinstance(raised.value.__cause__, ConnectionError)
 
 
 def test_class_folders(root):

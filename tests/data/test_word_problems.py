@@ -107,7 +107,7 @@ def test_metamath_is_read_from_its_own_columns(tmp_path, monkeypatch):
     }
     for name, columns in files.items():
         Dataset.from_dict(columns).to_parquet(tmp_path / f"{name}.parquet")
-    (task,) = load("suites/metamath", test=True)
+    (task,) = load("suites/metamath", test=True, whole=True)
     assert gold(task.test) == [("2", "gsm8k"), ("x^{2}", "math")]
     assert (task.leaked, gold(task.validation)[0].answer) == (1, "3")
     assert task.test[0]["instruction"].endswith("### Instruction:")

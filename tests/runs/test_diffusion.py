@@ -268,7 +268,9 @@ def test_named_concepts_come_from_their_sets(tmp_path, monkeypatch):
     for name, part in {"dtd10": rows, "dreambooth/dog6": rows.select(range(5))}.items():
         (tmp_path / name).mkdir(parents=True)
         part.to_parquet(tmp_path / name / "train.parquet")
-    (dog,), (style,) = load("dreambooth/dog6"), load("dtd10/braided")
+    with pytest.raises(InputError, match="Use dreambooth_original/dog6"):
+        load("dreambooth/dog6")
+    (dog,), (style,) = load("dreambooth/dog6", whole=True), load("dtd10/braided", whole=True)
     assert list(dog.train["text"]) == ["a photo of sks dog"] * 3
     assert len(style.train) == 6
     assert set(identities(style.train.remove_columns("text"))) < set(identities(rows)[2::10])

@@ -41,6 +41,7 @@ def load(
     *,
     test: bool = False,
     folder: str | None = None,
+    whole: bool = False,
     classes: int | None = None,
     shots: int | None = None,
     max_train: int | None = None,
@@ -63,6 +64,7 @@ def load(
             Names of tasks that are answered in text may be joined by ``+``.
         test: Whether to open the test split. Nothing else depends on this.
         folder: Where prepared data lies.
+        whole: Read every row of a named set, unchecked, in place of the book's sample of it.
         classes: How many classes to keep.
         shots: Training rows for each class.
         max_train: The most training rows in a task.
@@ -89,7 +91,7 @@ def load(
         tasks = 1
     else:
         names = [name] if "+" in name and local_folder(name) else members(name)
-        found = [_named(each, test, split_seed) for each in names[:first_tasks]]
+        found = [_named(each, test, split_seed, whole) for each in names[:first_tasks]]
         if len(names) > 1 and {task.kind for task in found} != {"generation"}:
             raise InputError(
                 f"Only tasks whose answers are text can be joined by +, unlike {name}."
@@ -106,16 +108,16 @@ def load(
     ]
 
 
-def _named(name: str, test: bool, seed: int) -> Task:
+def _named(name: str, test: bool, seed: int, whole: bool) -> Task:
     if name in SOURCES:
-        return _benchmark(name, SOURCES[name], test, seed)
+        return _benchmark(name, SOURCES[name], test, seed, whole)
     if re.fullmatch(rf"{_SUMS}/\d+", name):
         return replace(_sums(int(name.rpartition("/")[2]), test, seed), name=name)
     if name in SUITES:
-        return _suite(name, test, seed)
+        return _suite(name, test, seed, whole)
     for module, pattern in BESIDE_NOTEBOOKS.items():
         if re.fullmatch(pattern, name):
-            return import_module(module).load(name, test, seed)
+            return import_module(module).load(name, test, seed, whole)
     if name in _BUILTIN:
         labels = tuple(map(str, range(builtin.CLASSES)))
         return _unsplit(name, _BUILTIN[name](), labels, test, seed)
@@ -172,13 +174,13 @@ def _task(
     return Task(name, kind, metric, train, validation, clean, labels, len(test) - len(clean))
 
 
-def _benchmark(name: str, source: Source, test: bool, seed: int) -> Task:
+def _benchmark(name: str, source: Source, test: bool, seed: int, whole: bool) -> Task:
     if test and not source.test:
         raise InputError(f"{name} has no test split. Score it on validation data.")
     if not test and not source.train:
         raise InputError(f"{name} is a test set, with no rows to train or tune on.")
-    train = task_rows(name, source, source.train) if source.train else None
-    held = task_rows(name, source, source.test) if test and source.test else None
+    train = task_rows(name, source, source.train, whole) if source.train else None
+    held = task_rows(name, source, source.test, whole) if test and source.test else None
     if train is None:
         assert held is not None
         train = held.select([])
@@ -189,29 +191,33 @@ def _benchmark(name: str, source: Source, test: bool, seed: int) -> Task:
     return _task(name, source.kind, source.metric, train, held, labels[: source.classes], seed)
 
 
-def _problems(suite: Suite, name: str, split: str) -> Dataset:
-    rows = (
-        task_rows(name, SOURCES[name], split) if name in SOURCES else builtin.problems(name, split)
-    )
+def _problems(suite: Suite, name: str, split: str, whole: bool) -> Dataset:
+    if name in SOURCES:
+        rows = task_rows(name, SOURCES[name], split, whole)
+    else:
+        rows = builtin.problems(name, split)
     if not suite.instruction:
         return rows
     return rows.add_column("instruction", [suite.instruction] * len(rows), new_fingerprint="told")
 
 
-def questions(name: str) -> tuple[Dataset, Dataset]:
+def questions(name: str, whole: bool = False) -> tuple[Dataset, Dataset]:
     """Return a suite's whole training set, and all its test questions, leaked or not."""
     suite = SUITES[name]
-    tests = [_problems(suite, each, "test") for each in suite.tests]
-    return _problems(suite, suite.train, "train"), concatenate_datasets(tests)
+    tests = [_problems(suite, each, "test", whole) for each in suite.tests]
+    return _problems(suite, suite.train, "train", whole), concatenate_datasets(tests)
 
 
-def _suite(name: str, test: bool, seed: int) -> Task:
+def _suite(name: str, test: bool, seed: int, whole: bool) -> Task:
     """Load a suite. A tenth of the training set, at most 500 rows, is kept back as ``solved``.
 
     The usual training sets hold most of some test sets. Such questions are left out of the test.
     """
     suite = SUITES[name]
-    source, asked = questions(name) if test else (_problems(suite, suite.train, "train"), None)
+    if test:
+        source, asked = questions(name, whole)
+    else:
+        source, asked = _problems(suite, suite.train, "train", whole), None
     count = min(len(source) // 10, _MOST_HELD)
     rest, solved = cutting.hold_out(source, count, False, seed=0)  # no seed moves it
     train, validation = cutting.hold_out(rest, count, False, seed)

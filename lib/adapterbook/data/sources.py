@@ -10,13 +10,17 @@ from adapterbook.errors import InputError
 
 VARIABLE = "ADAPTERBOOK_DATA"
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
-_LLM_ADAPTERS = "https://raw.githubusercontent.com/AGI-Edgerunners/LLM-Adapters/8166572"
-_SAPT = "https://raw.githubusercontent.com/circle-hit/SAPT/52a52b9/CL_Benchmark"
+_GITHUB = "https://raw.githubusercontent.com"
+_LLM_ADAPTERS = f"{_GITHUB}/AGI-Edgerunners/LLM-Adapters/816657208af4db747803f87ba40a4c71383fed7a"
+_SAPT = f"{_GITHUB}/circle-hit/SAPT/52a52b920324c656bdb6dac08e43dc600ba22f21/CL_Benchmark"
 
 
 @dataclass(frozen=True)
 class Source:
-    """One named data set. Its files lie at ``ADAPTERBOOK_DATA/NAME/SPLIT.parquet``."""
+    """One named data set. Its files lie at ``ADAPTERBOOK_DATA/NAME/SPLIT.parquet``.
+
+    ``hub`` and ``urls`` give the whole set. For the book's rows of it, see ``samples.py``.
+    """
 
     kind: Kind
     metric: str
@@ -25,8 +29,9 @@ class Source:
     columns: Mapping[str, str]
     #: The hub's id for the set, then its configuration if it has one.
     hub: tuple[str, ...] = ()
-    #: The authors' JSON file for each split.
+    #: The authors' JSON file for each split, and which of ``copies.READERS`` reads it.
     urls: Mapping[str, str] = field(default_factory=dict)
+    reader: str = "llm_adapters"
     #: The source's names for the splits that we train and test on. Some sets have only one.
     train: str | None = "train"
     test: str | None = "test"
@@ -67,7 +72,8 @@ def _sapt(folder: str, task: str, metric: str, credit: str) -> Source:
     if folder == "SuperNI":
         columns["references"] = "references"
     urls = {split: f"{_SAPT}/{folder}/{task}/{split}.json" for split in ("train", "test")}
-    return Source("generation", metric, f"{credit}; Zhao et al. 2024 (SAPT)", columns, urls=urls)
+    credit = f"{credit}; Zhao et al. 2024 (SAPT)"
+    return Source("generation", metric, credit, columns, urls=urls, reader=folder.lower())
 
 
 _SUPERNI = {
@@ -105,8 +111,10 @@ _MAWPS = "Koncel-Kedziorski et al. 2016"
 SOURCES = {
     "cifar100": _images("Krizhevsky 2009", "uoft-cs/cifar100", image="img", label="fine_label"),
     "gtsrb": _images("Stallkamp et al. 2011", "tanganke/gtsrb"),
+    "gtsrb_original": _images("Stallkamp et al. 2011", "tanganke/gtsrb"),
     "omniglot": _images("Lake et al. 2015"),
     "dtd10": replace(_images("Cimpoi et al. 2014", "tanganke/dtd"), classes=10),
+    "dtd10_original": replace(_images("Cimpoi et al. 2014", "tanganke/dtd"), classes=10),
     "dtd": _images("Cimpoi et al. 2014", "tanganke/dtd"),
     "cifar10": _images("Krizhevsky 2009", "uoft-cs/cifar10", image="img"),
     "resisc45": _images("Cheng et al. 2017", "tanganke/resisc45"),
@@ -156,7 +164,9 @@ SOURCES = {
         _MAWPS, "dataset/mawps/trainset.json", "mawps", "equation_accuracy"
     ),
     "arithmetic/math_10k": _arithmetic("GSM8K, MAWPS and AQuA", "ft-training_set/math_10k.json"),
-    "arithmetic/math_data": _arithmetic("Questions from the test sets", "math_data.json"),
+    "arithmetic/math_data": _arithmetic(
+        "Questions from the test sets", "ft-training_set/math_data.json"
+    ),
     "arithmetic/addsub": _arithmetic("Hosseini et al. 2014", test="AddSub"),
     "arithmetic/aqua": _arithmetic("Ling et al. 2017", test="AQuA"),
     "arithmetic/gsm8k": _arithmetic("Cobbe et al. 2021", test="gsm8k"),
@@ -182,10 +192,10 @@ SOURCES = {
 
 ALIASES = {"gsm8k": "gsm8k/main"}
 
-#: Modules beside the notebooks, and the names that each one's ``load(name, test, seed)`` takes.
+#: Modules beside the notebooks, and the names that each one's ``load`` takes.
 BESIDE_NOTEBOOKS = {
     "adapterbook.notebooks.coto.concepts": (
-        "(dreambooth|dtd10|objects|styles)/.*|generated/(object|style)"
+        "((dreambooth|dtd10)(_original)?|objects|styles)/.*|generated/(object|style)"
     ),
 }
 

@@ -77,8 +77,8 @@ def data_files(name: str) -> dict[str, list[Path]]:
     root, parts = Path(named).expanduser(), members(name)
     if "+" in name and (root / name).is_dir():
         parts = [name]
-    elif name.startswith("dtd10/"):
-        parts = ["dtd10"]
+    elif name.startswith(("dtd10/", "dtd10_original/")):
+        parts = [name.partition("/")[0]]
     elif name.startswith("suites/"):
         parts = [SUITES[name].train, *SUITES[name].tests] if name in SUITES else parts
     return {part: list(walk(root / part)) if (root / part).is_dir() else [] for part in parts}

@@ -92,7 +92,10 @@ def load_settings(path: Path, scale: str) -> Settings:
     common, scales = sections.get("common") or {}, {}
     for name in SCALES:
         source = f"{path}, {name} scale"
-        settings = scales[name] = validated(Settings, merged(common, sections[name] or {}), source)
+        values = merged(common, sections[name] or {})
+        if name == "paper":  # the papers use whole data sets
+            values = merged({"data": {"whole": True}}, values)
+        settings = scales[name] = validated(Settings, values, source)
         for label, arm in settings.methods.items():
             validated(Data, {**dict(settings.data), **arm.data}, f"{source}, {label}")
             validated(Training, {**dict(settings.training), **arm.training}, f"{source}, {label}")

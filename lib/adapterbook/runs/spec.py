@@ -71,6 +71,8 @@ class Data(Frozen):
     name: str
     #: Where a user's prepared data lies. Its fingerprint is in ``name``, so it may move.
     folder: str | None = None
+    #: Read every row of a named set, unchecked, in place of the book's sample of it.
+    whole: bool = False
     #: Keep this many classes, the first in the order that ``order_seed`` draws.
     classes: PositiveInt | None = None
     #: Training rows for each class.

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from adapterbook.data.task import short_hash
-from adapterbook.errors import InputError
+from adapterbook.errors import InputError, OtherRowsError
 from adapterbook.runs import inputs
 from adapterbook.runs.files import joint_hash
 from adapterbook.runs.record import Record
@@ -78,6 +78,8 @@ class Checker:
             return False
         try:
             return inputs.fingerprint(spec, self._stamp(name)) != was
+        except OtherRowsError:
+            return False  # the record stands for the book's rows, which are not here
         except InputError:
             if all(self._parts(name).values()):
                 raise

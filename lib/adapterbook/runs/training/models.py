@@ -27,6 +27,21 @@ from adapterbook.runs.files import damaged
 
 RESIZABLE = ("vit", "deit", "dinov2", "dinov2_with_registers")
 _FILES = "config.json, safetensors weights, and a tokenizer or preprocessor_config.json"
+#: The commit of each hub model that the book's ``cpu`` scale or a comparison uses.
+REVISIONS = {
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "233902d25c440f23af6f7d6e94d2946bac0bee0a",
+    "facebook/dinov2-small": "ed25f3a31f01632728cabb09d1542f84ab7b0056",
+    "FacebookAI/roberta-base": "e2da8e2f811d1448a5b465c236feacd80ffbac7b",
+    "google/ddpm-cifar10-32": "267b167dc01f0e4e61923ea244e8b988f84deb80",
+    "google/vit-base-patch16-224-in21k": "b4569560a39a0f1af58e3ddaf17facf20ab919b0",
+    "google/vit-large-patch16-224-in21k": "6074eaf2211423e928c93b93ef773d5da618aa7e",
+    "google-t5/t5-small": "df1b051c49625cf57a3d0d8d3863ed4d13564fe4",
+    "HuggingFaceTB/SmolLM2-135M": "93efa2f097d58c2a74874c7e644dbc9b0cee75a2",
+    "sentence-transformers/all-MiniLM-L6-v2": "1110a243fdf4706b3f48f1d95db1a4f5529b4d41",
+    "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2": (
+        "e8f8c211226b894fcb81acc59f3b34ba3efd5f42"
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -62,6 +77,7 @@ def load_base(
             model.set_prompts(tiny_tokenizer(name), prompts)
         images = kind == "image_classification"
         return Base(model, {"size": _PIXELS} if images else tiny_tokenizer(name), None)
+    revision = revision or REVISIONS.get(name)
     with explained(name):
         found = Path(cached_file(name, "config.json", revision=revision) or "config.json")
         local = Path(name).is_dir()
