@@ -58,6 +58,7 @@ parts:
     chapters:
       - file: book/reading
       - file: book/rerunning
+      - file: book/data-sets
       - file: book/your-model
       - file: book/your-adapters
       - file: book/your-data
