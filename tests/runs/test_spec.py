@@ -27,6 +27,7 @@ def test_the_key_and_the_defaults_never_change():
         "data": {
             "name": "digits",
             "folder": None,
+            "whole": False,
             "classes": None,
             "shots": None,
             "max_train": None,
