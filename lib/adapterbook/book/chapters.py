@@ -1,28 +1,54 @@
-"""``adapterbook run``: executing chapters, or listing what they lack."""
+"""``adapterbook run``: executing chapters through papermill, or listing what they lack."""
 
+import builtins
+import logging
+import os
+import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 from uuid import uuid4
 
+import nbformat
+import papermill
+from nbclient.exceptions import DeadKernelError
+from nbformat import NotebookNode
+from papermill.translators import translate_parameters
+
 from adapterbook.book import stored
-from adapterbook.book.execution import (
-    Execution,
-    check_parameters,
-    check_publishable,
-    execute,
-    keep,
-    write_into_book,
-)
 from adapterbook.data.task import Task
-from adapterbook.errors import InputError
+from adapterbook.errors import InputError, unknown
 from adapterbook.runs.estimate import Speed, duration, estimate
+from adapterbook.runs.files import validated, write_whole
 from adapterbook.runs.machine import gpus
-from adapterbook.runs.parameters import Session
-from adapterbook.runs.places import book_root
+from adapterbook.runs.parameters import SESSION, Overrides, Session, interpret
+from adapterbook.runs.places import PACKAGED, book_root
 from adapterbook.runs.runner import RunsFailed, describe
+from adapterbook.runs.settings import SCALES
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.store import Store
+from adapterbook.runs.written import Written
+
+#: Parameters that change where and whether runs are trained, and not what a chapter asks for.
+BOOKKEEPING = ("fresh", "results_dir")
+# The kernel's own stderr stays the terminal, where progress is shown. Its log would only
+# report the interrupt with which Jupyter shuts it down.
+_KERNEL = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=CRITICAL"]
+
+
+@dataclass(frozen=True)
+class Execution:
+    """A notebook that has been run, and the runs that it asked for."""
+
+    notebook: NotebookNode
+    asked: dict[str, Spec]
+    #: Those of them that were not on record.
+    missing: dict[str, Spec]
+    error: Exception | None = None
 
 
 def run_chapters(
@@ -43,9 +69,9 @@ def run_chapters(
     """
     root = book_root()
     paths = stored.find(root, chapters)
-    check_parameters(root, paths, parameters)
+    _check_parameters(root, paths, parameters)
     if publish:
-        check_publishable(root, parameters)
+        _check_publishable(root, parameters)
         parameters = {**parameters, "device": "cpu"}
     if session.slurm:
         from adapterbook.runs.slurm import check
@@ -60,11 +86,11 @@ def run_chapters(
     for path in paths:
         say(f"{'Reading' if session.dry_run else 'Running'} {path}")
         try:
-            execution = execute(root, path, parameters, session)
+            execution = _execute(root, path, parameters, session)
             if session.dry_run:
                 if execution.error and execution.missing:
                     # A cell that needs a missing result must not hide the runs of later cells.
-                    execution = execute(root, path, parameters, session, past_errors=True)
+                    execution = _execute(root, path, parameters, session, past_errors=True)
                 # The paper's models are too large to load on a CPU merely for an estimate.
                 _list_missing(execution, store, scale != "paper" or bool(gpus()), listed, say)
                 continue
@@ -73,8 +99,8 @@ def run_chapters(
             if publish:  # its only parameter is the device, which is the book's own
                 stored.drop_injected(execution.notebook)
                 stored.clean(execution.notebook)
-            target = keep(execution, path, store, scale == "smoke", say)
-            say(f"Wrote {write_into_book(execution, root, path, store) if publish else target}")
+            target = _keep(execution, path, store, scale == "smoke", say)
+            say(f"Wrote {_write_into_book(execution, root, path, store) if publish else target}")
         except (InputError, RunsFailed) as error:
             failures[path] = error
     if session.dry_run and (listed or not failures):
@@ -83,6 +109,139 @@ def run_chapters(
         bad_input = all(isinstance(error, InputError) for error in failures.values())
         message = "\n\n".join(f"{path}: {error}" for path, error in failures.items())
         raise (InputError if bad_input else RunsFailed)(message)
+
+
+def _check_parameters(root: Path, paths: Sequence[Path], parameters: Mapping[str, Any]) -> None:
+    """Refuse a parameter that none of the notebooks has, or a bad value for a common one."""
+    known = {name for path in paths for name in stored.parameter_names(stored.read(root / path))}
+    for name in parameters:
+        if name not in known and name not in ("scale", *BOOKKEEPING):
+            raise unknown("parameter", name, known)
+    if (scale := parameters.get("scale") or "cpu") not in SCALES:
+        raise unknown("scale", scale, SCALES)
+    common = {k: interpret(k, v) for k, v in parameters.items() if k in Overrides.model_fields}
+    validated(Overrides, common, "Bad parameter")
+
+
+def _check_publishable(root: Path, parameters: Mapping[str, Any]) -> None:
+    """Refuse to publish what a reader's rebuild, with no parameters, would not find."""
+    if root == PACKAGED:
+        raise InputError("There is no book here to publish to. Run `adapterbook init DIR` first.")
+    if (scale := parameters.get("scale") or "cpu") != "cpu":
+        raise InputError(f"The book is published at cpu scale, so --publish refuses {scale}.")
+    if changed := sorted(set(parameters) - {"scale", *BOOKKEEPING}):
+        raise InputError(
+            f"--publish takes the chapter's own settings, but -p changes {', '.join(changed)}. "
+            "Make the change in the chapter's settings file."
+        )
+
+
+def _execute(
+    root: Path,
+    path: Path,
+    parameters: Mapping[str, Any],
+    session: Session,
+    past_errors: bool = False,
+) -> Execution:
+    """Run a notebook with those of the parameters that it has, and return it cleaned."""
+    notebook = stored.read(root / path)
+    stored.drop_injected(notebook)
+    known = stored.parameter_names(notebook)
+    chosen = {name: value for name, value in parameters.items() if name in known}
+    trains = any(
+        re.search(r"Lab(\.of)?\(", c.source) for c in notebook.cells if c.cell_type == "code"
+    )
+    for name in ("scale", *BOOKKEEPING):
+        if trains and name in parameters and name not in known:
+            raise InputError(f"The parameters cell of {path} has no {name}. Add it there.")
+
+    error: Exception | None = None
+    with TemporaryDirectory() as scratch:
+        copy = Path(scratch, path.name)
+        stored.write(notebook, copy)
+        logging.getLogger("papermill").setLevel(logging.CRITICAL)  # its warnings are errors here
+        try:
+            papermill.execute_notebook(
+                copy,
+                copy,
+                {**chosen, SESSION: session.model_dump(mode="json")},
+                kernel_name="python3",
+                language="python",
+                progress_bar=False,
+                request_save_on_cell_execute=False,
+                stderr_file=sys.stderr,
+                extra_arguments=list(_KERNEL),
+                start_timeout=300,
+                iopub_timeout=60,
+                allow_errors=past_errors,
+            )
+        except papermill.PapermillExecutionError as failure:
+            error = _translate(failure)
+        except DeadKernelError:
+            error = RunsFailed("The notebook's kernel died; it may have run out of memory.")
+        notebook = stored.read(copy)
+
+    asked, missing = {}, {}
+    for fields, on_record in chain(*stored.marks(notebook, "runs")):
+        spec = Spec.model_validate(fields)
+        asked[spec.key] = spec
+        if not on_record:
+            missing[spec.key] = spec
+
+    # Keep only the parameters that a reader of the page needs to know.
+    shown = {name: value for name, value in chosen.items() if name not in BOOKKEEPING}
+    if shown.get("scale") == "cpu":
+        del shown["scale"]
+    for cell in stored.tagged(notebook, stored.INJECTED):
+        cell.source = translate_parameters("python3", "python", shown).strip()
+    if not shown:
+        stored.drop_injected(notebook)
+    stored.clean(notebook)
+    return Execution(notebook, asked, missing, error)
+
+
+def _keep(
+    execution: Execution, path: Path, store: Store, smoke: bool, say: Callable[[str], None]
+) -> Path:
+    """Write an executed notebook to the user's folder. Smoke runs are kept apart from the rest."""
+    smoke = smoke or "smoke" in stored.marks(execution.notebook, "scale")
+    name = "smoke" / path if smoke else path
+    with Written(store.folder, say) as folder:
+        content = nbformat.writes(execution.notebook) + "\n"
+        folder.put(name.as_posix(), content.encode(), stays=False)
+    return store.folder / name
+
+
+def _write_into_book(execution: Execution, root: Path, path: Path, store: Store) -> Path:
+    """Copy an executed notebook, and the records that it used, into the book."""
+    if found := stored.blemishes(execution.notebook):
+        raise InputError(f"Not published, because its output holds {', '.join(found)}.")
+    if stored.fingerprint(stored.read(root / path)) != stored.fingerprint(execution.notebook):
+        raise InputError("Not published, because it was edited while it ran. Run it again.")
+    for spec in execution.asked.values():
+        if spec.device != "cpu":
+            raise InputError("Not published: the book holds CPU runs. Pass `device` to its Lab.")
+        if os.path.isabs(spec.model):
+            raise InputError(f"Not published: {spec.model} is a path of this machine.")
+    for key in execution.asked:
+        record = store.locate(key)
+        assert record
+        write_whole(root / "book" / "results" / record.name, record.read_text(encoding="utf-8"))
+    stored.write(execution.notebook, root / path)
+    return root / path
+
+
+def _translate(failure: papermill.PapermillExecutionError) -> Exception:
+    if failure.ename == "KeyboardInterrupt":
+        raise KeyboardInterrupt
+    if failure.ename == "InputError":
+        return InputError(failure.evalue)
+    if failure.ename == "RunsFailed":
+        return RunsFailed(failure.evalue)
+    kind = getattr(builtins, failure.ename, None)
+    if isinstance(kind, type) and issubclass(kind, OSError):
+        return RunsFailed(f"In cell {failure.exec_count}: {failure.evalue}")
+    return RunsFailed(re.sub(r"\x1b\[[0-9;]*m", "", str(failure)).strip("\n-"))
 
 
 def _list_missing(
