@@ -8,10 +8,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 from transformers import AutoModelForImageClassification, ViTConfig
 
-from adapterbook.baselines.incremental.backbone import Backbone
-from adapterbook.baselines.incremental.base import Images, Memos
+from adapterbook.baselines.incremental.base import Backbone, Images, Memos, Subspace
 from adapterbook.baselines.incremental.bottlenecks import choose_ridge
-from adapterbook.baselines.incremental.subspace import Subspace
 from adapterbook.errors import InputError
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.training import models

@@ -12,8 +12,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adapterbook.baselines.incremental.base import Data, Images, Incremental, Stack, gather
-from adapterbook.baselines.incremental.subspace import Subspace, second_moments
+from adapterbook.baselines.incremental.base import (
+    Data,
+    Images,
+    Incremental,
+    Stack,
+    Subspace,
+    gather,
+    second_moments,
+)
 from adapterbook.baselines.o_lora import overlap
 from adapterbook.methods.base import lora_down
 from adapterbook.methods.options import Count, NonNegative, Share

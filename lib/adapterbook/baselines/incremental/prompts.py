@@ -8,8 +8,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from adapterbook.baselines.incremental.base import Data, Images, Incremental, Stack, cosines, gather
-from adapterbook.baselines.incremental.subspace import Subspace, second_moments
+from adapterbook.baselines.incremental.base import (
+    Data,
+    Images,
+    Incremental,
+    Stack,
+    Subspace,
+    cosines,
+    gather,
+    second_moments,
+)
 from adapterbook.errors import InputError
 from adapterbook.methods.options import Count, Index, NonNegative, Positive, Share
 
