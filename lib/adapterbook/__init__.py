@@ -1,9 +1,11 @@
 """CoTo, LIFT, AdaMSS, SD-LoRA and PFD, for any model that PEFT can wrap."""
 
+import sys
 from importlib import import_module
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
-
-from adapterbook._lazy import import_after
 
 __version__ = "0.1.0"
 __all__ = [
@@ -38,9 +40,6 @@ _ELSEWHERE = {
     "training_memory": "analysis.memory",
 }
 
-# Importing torch takes seconds, which the command line should not pay. The methods load on first
-# use, or as soon as PEFT does, so that its loaders know our adapter types.
-import_after("peft", "adapterbook.methods")
 
 if TYPE_CHECKING:
     from adapterbook.analysis.alignment import align
@@ -72,3 +71,36 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return [*__all__, "__version__"]
+
+
+class _PeftFinder:
+    """Finds PEFT in the usual way, and imports the methods once it has run."""
+
+    searching = False
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != "peft" or self.searching:
+            return None
+        self.searching = True
+        try:
+            spec = find_spec(name)
+        finally:
+            self.searching = False
+        if spec is None or spec.loader is None:
+            return None
+        run = spec.loader.exec_module
+
+        def run_then_follow(module: ModuleType) -> None:
+            run(module)
+            import_module("adapterbook.methods")
+
+        spec.loader.exec_module = run_then_follow  # type: ignore[method-assign]
+        return spec
+
+
+# Importing torch takes seconds, which the command line should not pay. The methods load on first
+# use, or as soon as PEFT does, so that its loaders know our adapter types.
+if "peft" in sys.modules:
+    import_module("adapterbook.methods")
+else:
+    sys.meta_path.insert(0, _PeftFinder())

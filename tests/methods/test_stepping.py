@@ -211,7 +211,7 @@ ONLY_THE_METHODS = """
 import sys
 from adapterbook import *
 ours = {name.split(".")[1] for name in sys.modules if name.startswith("adapterbook.")}
-assert ours == {"_lazy", "analysis", "errors", "formats", "methods"}, ours
+assert ours == {"analysis", "errors", "formats", "methods"}, ours
 """
 RELOAD = """
 import sys
