@@ -20,7 +20,7 @@ from adapterbook.runs import Record
 from adapterbook.runs.estimate import duration
 from adapterbook.runs.files import damaged, file_hash, validated
 from adapterbook.runs.machine import gpus, refuse_launcher, slots
-from adapterbook.runs.parameters import Session, check_injected, in_kernel, interpret
+from adapterbook.runs.parameters import Session, check_injected, interpret, mark
 from adapterbook.runs.places import book_root, own_folder
 from adapterbook.runs.runner import Runner, raise_for
 from adapterbook.runs.settings import SCALES
@@ -81,11 +81,7 @@ def compare(
         raise unknown("scale", scale, SCALES)
     if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
         raise InputError(f"--minutes must be a number above zero, not {minutes!r}.")
-    if in_kernel():
-        from IPython.display import display
-
-        shown = {"text/plain": f"Scale: {scale}."}
-        display(shown, raw=True, metadata={"adapterbook": {"scale": scale}})
+    mark("scale", scale, f"Scale: {scale}.")
     name, tasks, summary = _read(data, options)
     for line in outputs.reading(summary):
         say(line)
