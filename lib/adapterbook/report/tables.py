@@ -188,10 +188,9 @@ def curves(
     runs: Runs,
     curve: Measure = "loss",
     x: Measure | Iterable[float] | None = None,
-    name: str = "x",
     vary: Collection[str] = (),
 ) -> pd.DataFrame:
-    """Return one row for each run and point of a curve, with its height in the column ``value``.
+    """Return one row for each run and point of a curve, in the columns ``x`` and ``value``.
 
     A run that did not finish has what it logged of a named curve, and then a row of NaN.
 
@@ -200,7 +199,6 @@ def curves(
         curve: A measure that gives a list of values, or a dict or Series of values by place.
         x: The places of a list's values, or a measure that gives them. A tuple counts as a
             path. By default the places are 1, 2, 3 and so on.
-        name: The column that takes the places.
         vary: Parts of the protocol that differ on purpose.
     """
 
@@ -221,11 +219,11 @@ def curves(
 
     described = _rows(runs, vary)
     rows = [
-        row | {name: place, "value": value}
+        row | {"x": place, "value": value}
         for record, row in described
         for place, value in points(record)
     ]
-    columns = dict.fromkeys([*described[0][1], name, "value"])
+    columns = dict.fromkeys([*described[0][1], "x", "value"])
     return pd.DataFrame(rows, columns=list(columns)).astype({"value": float})
 
 
