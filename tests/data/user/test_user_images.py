@@ -10,7 +10,8 @@ import pytest
 from PIL import Image
 
 from adapterbook.data.task import load_tasks, save_tasks
-from adapterbook.data.user import LIMITS, Options, inspect, load, open_image
+from adapterbook.data.user import LIMITS, Options, inspect, load
+from adapterbook.data.user.values import open_image
 from adapterbook.errors import InputError
 
 

@@ -12,9 +12,8 @@ from adapterbook.data.user.infer import infer
 from adapterbook.data.user.names import SPLITS
 from adapterbook.data.user.sources import read_source
 from adapterbook.data.user.table import LIMITS, Options
-from adapterbook.data.user.values import open_image
 
-__all__ = ["LIMITS", "Options", "inspect", "load", "open_image"]
+__all__ = ["LIMITS", "Options", "inspect", "load"]
 
 
 def inspect(source: str | Path, options: Options | None = None) -> dict[str, Any]:
