@@ -200,7 +200,7 @@ def test_each_registered_rank_is_an_option():
         (make("vit", "lora", {"target_modules": ["qproj"]}), "Did you mean 'q_proj'"),
         (make().but(method={"name": "lora", "version": 99}), "version 99 of lora"),
         (make(probes=("prunning",)), "Did you mean 'pruning'"),
-        (make(probes=("routing",)), "cannot measure lora"),
+        (make(probes=("routing",)), "cannot measure this run of lora"),
         (make().but(model="tiny/vitt"), "Did you mean 'tiny/vit'"),
         (make().but(model="tiny/llama"), "cannot do image classification"),
         (make("llama").but(model="tiny/roberta"), "cannot do generation"),

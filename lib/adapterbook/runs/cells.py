@@ -110,9 +110,12 @@ def of_call(
 
 def _program(namespace: Mapping[str, Any], file: str) -> dict[str, ast.stmt]:
     """Read the cells that a kernel has run, or else a script's file."""
-    linecache.checkcache(file)
-    cells = namespace.get("_ih") or ["".join(linecache.getlines(file))]  # IPython's history
-    return _bindings(cells, namespace.get("__package__"))
+    if "_ih" not in namespace:
+        linecache.checkcache(file)
+        return _bindings(["".join(linecache.getlines(file))], namespace.get("__package__"))
+    # Under nbval IPython keeps no history, but it still keeps each cell for its tracebacks.
+    names = [name for name in linecache.cache if Path(name).parent == Path(file).parent]
+    return _bindings([*("".join(linecache.getlines(n)) for n in names), *namespace["_ih"]], None)
 
 
 class Entry(NamedTuple):
