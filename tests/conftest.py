@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks every imported object
+    gc.set_threshold(50_000)
 
 
 def pytest_runtest_setup(item):
@@ -35,6 +37,15 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _blank_model_cards():
+    """PEFT compiles a template each time that it saves, which takes longer than the saving."""
+    from huggingface_hub import ModelCard
+
+    with patch.object(ModelCard, "from_template", lambda *_, **__: ModelCard("---\n{}\n---\n")):
+        yield
 
 
 @pytest.fixture

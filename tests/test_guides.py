@@ -13,7 +13,7 @@ from adapterbook.runs.settings import load_settings
 from adapterbook.runs.training.models import load_base
 from adapterbook.runs.workers import stop_workers
 from toy_book import CHECKOUT, write_notebook
-from warm_kernel import WarmKernel
+from warm import WarmKernel
 
 STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("tiny/bert", "text_classification"),

@@ -11,7 +11,7 @@ from adapterbook.book import stored
 from adapterbook.runs import Record
 from adapterbook.runs.parameters import SESSION, Overrides
 from toy_book import CHECKOUT
-from warm_kernel import WarmKernel
+from warm import WarmKernel
 
 NOTEBOOKS = stored.find(CHECKOUT)
 NO_WORKERS = {SESSION: {"workers": 0}}

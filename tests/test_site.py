@@ -20,6 +20,7 @@ BROWSER = next(
     filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None
 )
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+OFFLINE += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 PHONE = {"width": 375, "height": 740}
 
 
@@ -44,16 +45,14 @@ def address(tmp_path, monkeypatch):
 def test_a_reader_finds_a_verdict_its_chapter_and_a_word(address):
     lost = []
 
-    def only_the_book(route):
-        if route.request.url.startswith(address):
-            return route.continue_()
-        lost.append(route.request.url)
-        return route.abort()
+    def only_the_book(request):
+        if not request.url.startswith((address, "data:", "blob:")):
+            lost.append(request.url)
 
     expect.set_options(timeout=60_000)
     with sync_playwright() as driver:
         page = driver.chromium.launch(executable_path=BROWSER, args=OFFLINE).new_page()
-        page.route("**/*", only_the_book)
+        page.on("request", only_the_book)
         page.on("response", lambda response: response.status >= 400 and lost.append(response.url))
         claims, text = collect(), page.locator("article.bd-article")
 

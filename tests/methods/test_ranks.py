@@ -1,7 +1,5 @@
 """Two CPU ranks against one, under a Trainer with its default settings."""
 
-import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -14,6 +12,7 @@ from transformers import Trainer, TrainingArguments
 
 import adapterbook as ab
 import tiny
+from warm import run_on_two_ranks
 
 CASES = [("coto", {}), ("lift", {"criterion": "movement"}), *((name, {}) for name in tiny.CONFIGS)]
 
@@ -64,11 +63,8 @@ def start_apart(folder, rank):
     return states
 
 
-def test_two_ranks_end_identical_and_equal_to_one(tmp_path, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(Path(tiny.__file__).parent), prepend=os.pathsep)
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    local = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    subprocess.run([*launch, *local, __file__, tmp_path], check=True, timeout=600)
+def test_two_ranks_end_identical_and_equal_to_one(tmp_path):
+    run_on_two_ranks(__file__, tmp_path)
     first, second = (load_file(tmp_path / f"{rank}.safetensors") for rank in range(2))
     tiny.assert_same(first, second)
     alone = train_all(tmp_path, ranks=1) | start_apart(tmp_path, rank=0)

@@ -1,8 +1,6 @@
 """Two ranks give the result of one. Each rank runs this file as a script."""
 
-import gc
 import os
-import subprocess
 import sys
 from pathlib import Path
 
@@ -12,6 +10,7 @@ import torch
 from adapterbook.runs.record import Outcome
 from adapterbook.runs.training import saved, train
 from training_specs import make, weights
+from warm import run_on_two_ranks
 
 # Adam would magnify the rounding in gradients that are next to zero. Seven rows split unevenly.
 SGD = {"optimizer": "sgd", "lr": 0.05, "batch_size": 7, "steps": 6}
@@ -37,7 +36,6 @@ def stop_early(done, total):
 def main(folder):
     """Train every spec, with a restart from a checkpoint on the way."""
     saved.INTERVAL = 0.0
-    gc.freeze()  # as in conftest
     for name, spec in SPECS.items():
         with pytest.raises(Stop):
             train(spec, folder / name, stop_early)
@@ -50,12 +48,7 @@ def main(folder):
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--nnodes=1"]
-    launch += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    paths = os.pathsep.join([str(Path(__file__).parents[1]), *sys.path])
-    environment = {**os.environ, "PYTHONPATH": paths, "GLOO_SOCKET_IFNAME": loopback}
-    subprocess.run([*launch, __file__, folder], env=environment, check=True, timeout=600)
+    run_on_two_ranks(__file__, folder)
     return folder
 
 

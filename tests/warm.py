@@ -1,8 +1,10 @@
-"""Jupyter kernels that are forked from a process which has imported the slow libraries already."""
+"""Kernels and ranks that are forked from a process which has imported the slow libraries."""
 
 import gc
 import multiprocessing
 import os
+import runpy
+import socket
 import sys
 import time
 
@@ -17,14 +19,40 @@ _CONTEXT.set_forkserver_preload(
 )
 
 
+def _become(environment, arguments):
+    os.environ.clear()
+    os.environ.update(environment)
+    sys.argv = list(map(str, arguments))
+    gc.freeze()
+    gc.set_threshold(50_000)  # as in conftest
+
+
+def _run_script(environment, arguments):
+    _become(environment, arguments)
+    runpy.run_path(sys.argv[0], run_name="__main__")
+
+
+def run_on_two_ranks(*arguments):
+    """Run a script in two processes, with the variables that ``torchrun`` would give them."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+    shared |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2"}
+    shared["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    environments = [{**os.environ, **shared, "RANK": n, "LOCAL_RANK": n} for n in "01"]
+    ranks = [_CONTEXT.Process(target=_run_script, args=(each, arguments)) for each in environments]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join(300)
+        rank.kill()
+    assert [rank.exitcode for rank in ranks] == [0, 0]
+
+
 def _serve(arguments, environment):
     from ipykernel.kernelapp import launch_new_instance
 
     os.setsid()
-    os.environ.clear()
-    os.environ.update(environment)
-    gc.freeze()
-    sys.argv = ["ipykernel_launcher", *arguments]
+    _become(environment, ["ipykernel_launcher", *arguments])
     launch_new_instance()
 
 
