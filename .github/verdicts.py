@@ -13,8 +13,12 @@ from adapterbook.book.verdicts import collect
 SHADES = {
     "supported": "#0072b2",
     "contradicted": "#d55e00",
+    "not reproduced": "#e69f00",
     "inconclusive": "#a6a6a6",
     "descriptive": "#efe3b8",
+    "by construction": "#bfdff2",
+    "out of reach": "#cc79a7",
+    "withdrawn": "#4d4d4d",
     "untested": "white",
 }
 

@@ -1,6 +1,7 @@
 """An instant stand-in for training, steered by the method's options.
 
-The score peaks at the rate ``peak``. ``act`` is ``raise``, ``refuse``, ``die`` or ``hold``, which
+The score peaks at the rate ``peak`` and falls to the floor above ``cliff``. The validation loss is
+least at the rate ``calm``. ``act`` is ``raise``, ``refuse``, ``die`` or ``hold``, which
 waits until the file ``<log>.go`` exists.
 """
 
@@ -16,11 +17,16 @@ def outcome_of(spec):
     from adapterbook.runs import Outcome
 
     options, rate = spec.method.options, spec.training.lr
-    score = 80 - 10 * abs(math.log10(rate / options.get("peak", 0.01))) + spec.seed
-    score += options.get("gain", 0) * (1 + spec.seed / 10) + float(os.environ.get("FAKE_DRIFT", 0))
+    seed = spec.seed % 1000  # so that a pilot scores as a test does
+    score = 80 - 10 * abs(math.log10(rate / options.get("peak", 0.01))) + seed
+    score += options.get("gain", 0) * (1 + seed / 10) + float(os.environ.get("FAKE_DRIFT", 0))
+    if rate > options.get("cliff", 100):
+        score = 10
     splits = {"validation", spec.split}
     diverged = rate > options.get("limit", 100)
     metrics = {**dict.fromkeys(splits, score), **{f"floor_{split}": 10 for split in splits}}
+    if spec.protocol == 2 and spec.split == "validation":
+        metrics["validation_loss"] = abs(math.log10(rate / options.get("calm", 0.01)))
     return Outcome(
         status="diverged" if diverged else "finished",
         metric="accuracy",

@@ -8,13 +8,17 @@ from typing import Any
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import check_format
-from adapterbook.report.claims import questions
-from adapterbook.report.intervals import signed
+from adapterbook.report.claims import questions, rule
+from adapterbook.report.intervals import LEVEL, critical, holm, p_value, signed
 from adapterbook.runs.places import book_root, own_folder
 
 Claim = Mapping[str, Any]
 _MEASURED = ("verdict", "effect", "interval", "seeds", "detectable", "scale")
-_VERDICTS = ("supported", "contradicted", "inconclusive", "descriptive", "untested")
+#: What a mark may lack, and ``holm``: whether a decisive verdict survives Holm's correction.
+_FURTHER = ("p", "reason", "holm")
+_DECISIVE = ("supported", "contradicted", "not reproduced")
+_TESTED = (*_DECISIVE, "inconclusive")
+_VERDICTS = (*_TESTED, "descriptive", "by construction", "out of reach", "withdrawn", "untested")
 
 
 def collect(results_dir: str | Path | None = None) -> list[dict[str, Any]]:
@@ -29,7 +33,7 @@ def read(notebooks: Mapping[Path, Any]) -> list[dict[str, Any]]:
     """Return what :func:`collect` does, for notebooks that have been read already."""
     from adapterbook.book import stored
 
-    blank = {**dict.fromkeys(_MEASURED), "verdict": "untested", "notebook": None}
+    blank = {**dict.fromkeys(_MEASURED + _FURTHER), "verdict": "untested", "notebook": None}
     rows: dict[str, dict[str, Any]] = {
         name: {"id": name, **blank, **fields} for name, fields in questions().items()
     }
@@ -44,35 +48,61 @@ def read(notebooks: Mapping[Path, Any]) -> list[dict[str, Any]]:
                     f"{mark['id']} has two verdicts, in {row['notebook']} and {path}. Keep one."
                 )
             row.update({key: mark[key] for key in _MEASURED}, notebook=path.as_posix())
+            row.update(p=mark.get("p", _p_of_interval(row)), reason=mark.get("reason"))
+    for own in _by_paper(list(rows.values())).values():
+        tested = [row for row in own if row["verdict"] in _TESTED]
+        adjusted = holm([1.0 if row["p"] is None else row["p"] for row in tested])
+        for row, p in zip(tested, adjusted, strict=True):
+            if row["verdict"] in _DECISIVE and row["p"] is not None:
+                row["holm"] = p < 1 - LEVEL
     return list(rows.values())
 
 
+def _p_of_interval(row: Claim) -> float | None:
+    """Recover the p-value of a mark that holds only Student's interval."""
+    expect, bound, _ = rule(row)
+    if not (expect and row["interval"] and row["verdict"] in _TESTED):
+        return None
+    freedom = row["seeds"] - 1
+    error = (row["interval"][1] - row["effect"]) / critical(freedom)
+    return p_value(row["effect"], error, freedom, expect, bound)
+
+
+def _by_paper(claims: Sequence[dict[str, Any]]) -> dict[str, list[dict[str, Any]]]:
+    papers: dict[str, list[dict[str, Any]]] = {}
+    for claim in claims:
+        papers.setdefault(claim["id"].partition(".")[0].replace("-", "_"), []).append(claim)
+    return papers
+
+
+def _holm(claim: Claim) -> str:
+    return {True: "survives", False: "fails", None: ""}[claim.get("holm")]
+
+
 def as_text(rows: Sequence[dict[str, Any]]) -> str:
-    """Lay claims out in columns, with a count of each verdict."""
-    lines = [["id", "verdict", "effect", "interval", "seeds", "notebook"]]
+    """Lay claims out in columns, and then their reasons and caveats, and a count of verdicts."""
+    lines = [["id", "verdict", "effect", "interval", "seeds", "Holm", "notebook"]]
     for row in rows:
         effect = "-" if row["effect"] is None else signed(row["effect"], row["interval"])
         interval = " to ".join(signed(end, row["interval"]) for end in row["interval"] or ()) or "-"
-        rest = (str(row[key] or "-") for key in ("seeds", "notebook"))
+        rest = (str(each or "-") for each in (row["seeds"], _holm(row), row["notebook"]))
         lines.append([row["id"], row["verdict"], effect, interval, *rest])
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     body = ["  ".join(map(str.ljust, line, widths)).rstrip() for line in lines]
-    counts = Counter(row["verdict"] for row in rows)
-    return "\n".join([*body, "", ", ".join(f"{count} {name}" for name, count in counts.items())])
+    if reasons := [f"{row['id']}: {row['reason']}" for row in rows if row.get("reason")]:
+        body += ["", *reasons]
+    return "\n".join([*body, "", _count(rows).replace("\N{NO-BREAK SPACE}", " ")])
 
 
-def substitutions(claims: Sequence[Claim], pages: Mapping[str, str]) -> dict[str, str]:
+def substitutions(claims: Sequence[dict[str, Any]], pages: Mapping[str, str]) -> dict[str, str]:
     """Return ``PAPER_count`` and ``PAPER_table`` for each paper, and ``all_count``.
 
     Args:
         claims: What :func:`collect` returns.
         pages: The title of each notebook that the book shows, by its path.
     """
-    papers: dict[str, list[Claim]] = {}
-    for claim in claims:
-        papers.setdefault(claim["id"].partition(".")[0].replace("-", "_"), []).append(claim)
     texts = {"all_count": f"{len(claims)} claims: {_count(claims)}"}
-    for paper, own in papers.items():
+    for paper, own in _by_paper(claims).items():
         head = ["| Claim and test | Published | Ours | Verdict and chapter |", "|---|---|---|---|"]
         texts[f"{paper}_table"] = "\n".join([*head, *(_row(claim, pages) for claim in own)])
         texts[f"{paper}_count"] = _count(own)
@@ -94,12 +124,21 @@ def _row(claim: Claim, pages: Mapping[str, str]) -> str:
     if claim["interval"]:
         low, high = (signed(end, claim["interval"]) for end in claim["interval"])
         spread = f"{low} to {high}, n\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}{claim['seeds']}"
-    verdict = f'<span class="verdict {claim["verdict"]}">{claim["verdict"]}</span>'
+    verdict = (
+        f'<span class="verdict {claim["verdict"].replace(" ", "-")}">{claim["verdict"]}</span>'
+    )
     if claim["scale"] not in (None, "cpu"):
         verdict += f" at {claim['scale']} scale"
+    if _holm(claim):
+        verdict += f"<small>{_holm(claim)} Holm's correction</small>"
+    if test and claim.get("margin"):
+        test += f"; margin {claim['margin']}"
+    asked = _plain(test)
+    if claim["reason"]:
+        asked += f'<span class="reason">{_plain(claim["reason"])}</span>'
     chapter = claim["notebook"]
     cells = [
-        (_plain(claim["question"]), _plain(test)),
+        (_plain(claim["question"]), asked),
         (_plain(claim.get("published") or "-"), _plain(claim.get("source") or "")),
         (effect or "-", spread),
         (verdict, f"[{_plain(pages[chapter])}](/{chapter})" if chapter in pages else ""),

@@ -4,7 +4,9 @@ NumPy's legacy generator is used throughout, because its stream is fixed across 
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +16,7 @@ from numpy.random import RandomState
 from adapterbook.data.task import Task, cells
 from adapterbook.errors import InputError
 
+Item = TypeVar("Item")
 _INPUTS = ("image", "text", "text_pair")
 # 3.5 and 3+5 stay apart from 35, but 3,500 is 3500.
 _IGNORED = re.compile(r"(?<!\d)[\W_]|[\W_](?!\d)|,(?=\d{3}(?!\d))")
@@ -38,6 +41,13 @@ def label_array(rows: Dataset) -> np.ndarray:
 def take(rows: Dataset, indices: np.ndarray) -> Dataset:
     """Keep some rows, in their present order."""
     return rows.select(np.sort(indices), keep_in_memory=True, new_fingerprint="taken")
+
+
+def shuffled(items: Sequence[Item], seed: int | None) -> list[Item]:
+    """Put items in the order that a seed draws. With no seed, they keep theirs."""
+    if seed is None:
+        return list(items)
+    return [items[at] for at in RandomState(seed).permutation(len(items))]
 
 
 def _ranks(strata: np.ndarray, seed: int) -> np.ndarray:
@@ -153,7 +163,7 @@ def sample(
     )
 
 
-def by_class(task: Task, classes: int | None, tasks: int, seed: int) -> list[Task]:
+def by_class(task: Task, classes: int | None, tasks: int, seed: int | None) -> list[Task]:
     """Shuffle the classes as SD-LoRA's authors do, and cut the first few into tasks."""
     if not task.labels:
         raise InputError(f"{task.name} has no classes to cut. Leave out classes and tasks.")
@@ -164,7 +174,7 @@ def by_class(task: Task, classes: int | None, tasks: int, seed: int) -> list[Tas
             f"Cannot cut {classes} classes into {tasks} task(s): {task.name} has {total} classes, "
             "and each task needs at least two."
         )
-    order = RandomState(seed).permutation(total)
+    order = shuffled(range(total), seed)
     names = tuple(task.labels[index] for index in order)
 
     def part(rows: Dataset, chunk: np.ndarray) -> Dataset:

@@ -51,6 +51,8 @@ def load(
     first_tasks: int | None = None,
     split_seed: int = 0,
     order_seed: int = 0,
+    draw: int | None = None,
+    keep_order: bool = False,
 ) -> list[Task]:
     """Load a data set as one task, or as several to be learnt in turn.
 
@@ -74,13 +76,17 @@ def load(
         first_tasks: How many tasks of a sequence to keep.
         split_seed: Decides the validation rows and every sample.
         order_seed: Decides the order of the classes.
+        draw: Draws the training rows and the order of a sequence, and moves no validation or test
+            row. A published order, prepared tasks and the views of the digits keep their order.
+        keep_order: Let ``draw`` leave any order as it is.
     """
+    order = None if keep_order or name in ORDERS else draw
     if name.startswith(PREPARED):
         if folder is None:
             raise InputError(f"Say in which folder {name} was prepared.")
         found = load_tasks(name, Path(folder), test=test)
     elif name == _SUMS:
-        found = [_sums(index, test, split_seed) for index in range(tasks)]
+        found = [_sums(index, test, split_seed) for index in cutting.shuffled(range(tasks), order)]
         tasks = 1
     elif name == _VIEWS:
         if tasks > len(builtin.VIEWS):
@@ -89,16 +95,27 @@ def load(
         tasks = 1
     else:
         names = [name] if "+" in name and local_folder(name) else members(name)
-        found = [_named(each, test, split_seed) for each in names[:first_tasks]]
+        found = [
+            _named(each, test, split_seed) for each in cutting.shuffled(names, order)[:first_tasks]
+        ]
         if len(names) > 1 and {task.kind for task in found} != {"generation"}:
             raise InputError(
                 f"Only tasks whose answers are text can be joined by +, unlike {name}."
             )
+    if (classes or tasks > 1) and len(found) > 1:
+        raise InputError(f"{name} is a sequence already. Shorten it with first_tasks.")
+    if draw is not None:
+        # The scored rows of all tasks are chosen before the classes are dealt out.
+        if classes or tasks > 1:
+            found = cutting.by_class(found[0], classes, 1, order_seed)
+        most, held = (count and count * tasks for count in (max_eval, max_validation))
+        found = [cutting.sample(t, None, None, most, split_seed, eval_shots, held) for t in found]
+        if tasks > 1:
+            found = cutting.by_class(found[0], None, tasks, order)
+        return [cutting.sample(task, shots, max_train, None, draw) for task in found[:first_tasks]]
     if eval_shots:
         found = [cutting.sample(t, shots, None, None, split_seed, eval_shots) for t in found]
     if classes or tasks > 1:
-        if len(found) > 1:
-            raise InputError(f"{name} is a sequence already. Shorten it with first_tasks.")
         found = cutting.by_class(found[0], classes, tasks, order_seed)
     return [
         cutting.sample(task, shots, max_train, max_eval, split_seed, max_validation=max_validation)

@@ -12,7 +12,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import accumulate
-from statistics import fmean
+from statistics import fmean, mode
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -130,19 +130,26 @@ def _is_right(given: Answer, wanted: Answer) -> bool:
     return given is not None and given == wanted
 
 
-def by_set(metric: str, replies: Sequence[str], gold: Sequence[Question]) -> dict[str, Any]:
+def by_set(
+    metric: str,
+    replies: Sequence[str],
+    gold: Sequence[Question],
+    train: Sequence[Question] | None = None,
+) -> dict[str, Any]:
     """Mark each test set, out of 100.
 
     A set has its ``rows``, its ``score``, the share of replies left ``unparsed``, and the
-    ``floor`` of its commonest answer. One with choices also has its score by ``first_letter``.
+    ``floor`` of its commonest answer, or of the commonest in ``train``. One with choices also has
+    its score by ``first_letter``.
     """
     sets: dict[str, list[tuple[str, Answer]]] = {}
     for reply, question in zip(replies, gold, strict=True):
         sets.setdefault(question.group, []).append((reply, _as_answer(question.answer)))
-    return {name: _marks(metric, rows) for name, rows in sets.items()}
+    seen = [_as_answer(question.answer) for question in train or ()]
+    return {name: _marks(metric, rows, seen) for name, rows in sets.items()}
 
 
-def _marks(metric: str, rows: list[tuple[str, Answer]]) -> dict[str, float]:
+def _marks(metric: str, rows: list[tuple[str, Answer]], seen: list[Answer]) -> dict[str, float]:
     wanted = [answer for _, answer in rows]
     choices = [metric != "stated_accuracy" and answer in tuple("ABCDE") for answer in wanted]
 
@@ -155,16 +162,11 @@ def _marks(metric: str, rows: list[tuple[str, Answer]]) -> dict[str, float]:
         "rows": len(rows),
         "score": 100 * fmean(map(_is_right, given, wanted)),
         "unparsed": 100 * given.count(None) / len(rows),
-        "floor": 100 * max(map(wanted.count, set(wanted))) / len(rows),
+        "floor": 100 * wanted.count(mode(seen or wanted)) / len(rows),
     }
     if any(choices):
         marks["first_letter"] = 100 * fmean(map(_is_right, read(first_letter), wanted))
     return marks
-
-
-def _mean_mark(what: str, metric: str, replies: Sequence[str], gold: Sequence[Question]) -> float:
-    """Average one of the marks of :func:`by_set`. Each set counts equally."""
-    return fmean(marks[what] for marks in by_set(metric, replies, gold).values())
 
 
 def _accuracy(predictions: Sequence[int], gold: Sequence[int]) -> float:
@@ -228,7 +230,8 @@ def _denoising(losses: Sequence[float], prompts: Sequence[str]) -> float:
 
 
 def _solved(metric: str, predictions: Sequence[str], gold: Sequence[Question]) -> float:
-    return _mean_mark("score", metric, predictions, gold) / 100
+    """Each set counts equally."""
+    return fmean(marks["score"] for marks in by_set(metric, predictions, gold).values()) / 100
 
 
 METRICS: dict[str, Callable[[Any, Any], float]] = {
@@ -271,17 +274,45 @@ def score(metric: str, predictions: Sequence[Any], gold: Sequence[Any]) -> float
     return 100 * float(METRICS[metric](predictions, gold))
 
 
-def floor(metric: str, gold: Sequence[Any]) -> float:
-    """Score the best constant answer: for Rouge-L, the best of the ten commonest references."""
+def each_score(metric: str, predictions: Sequence[Any], gold: Sequence[Any]) -> list[float]:
+    """Score each row, so that the mean over a test set is its :func:`score`.
+
+    A correlation or a logarithm is no mean over rows. There a row gets its jackknife pseudo-value,
+    which shows how far the score moves when that row is left out.
+    """
+    pairs, count = list(zip(predictions, gold, strict=True)), len(gold)
+    if metric not in ("matthews", "pearson", "denoising") or count == 1:
+        return [score(metric, [given], [wanted]) for given, wanted in pairs]
+    places = {pair: at for at, pair in enumerate(pairs)}  # equal rows move it equally
+    without = {
+        pair: score(metric, np.delete(predictions, at).tolist(), np.delete(gold, at).tolist())
+        for pair, at in places.items()
+    }
+    rest = np.array([without[pair] for pair in pairs])
+    values: list[float] = (
+        score(metric, predictions, gold) + (count - 1) * (rest.mean() - rest)
+    ).tolist()
+    return values
+
+
+def floor(metric: str, gold: Sequence[Any], train: Sequence[Any] | None = None) -> float:
+    """Score the best constant answer: for Rouge-L, the best of the ten commonest references.
+
+    It is the best on ``train``, the training rows' answers, or else on the scored rows themselves.
+    """
     if metric == "denoising":
         return 0.0  # a guess of no noise errs by all of it
     if metric in READERS:
-        return _mean_mark("floor", metric, [""] * len(gold), gold)
+        return fmean(
+            each["floor"] for each in by_set(metric, [""] * len(gold), gold, train).values()
+        )
+    seen = train or gold
     if metric == "exact_match":
-        answers = Counter(text for row in gold for text in set(map(_plain, row)))
+        answers = Counter(text for row in seen for text in set(map(_plain, row)))
     elif metric == "rouge_l":
-        answers = Counter(text for row in gold for text in row)
+        answers = Counter(text for row in seen for text in row)
     else:
-        answers = Counter(gold)
-    tried = answers.most_common(_CANDIDATES if metric == "rouge_l" else 1)
-    return max(score(metric, [answer] * len(gold), gold) for answer, _ in tried)
+        answers = Counter(seen)
+    tried = dict(answers.most_common(_CANDIDATES if metric == "rouge_l" else 1))
+    best = max(tried, key=lambda answer: score(metric, [answer] * len(seen), seen))
+    return score(metric, [best] * len(gold), gold)

@@ -13,8 +13,19 @@ A run that diverged, failed or is untrained stays in every frame. Plots and tabl
 its label, and take no mean over the remaining seeds.
 """
 
-from adapterbook.report.claims import ABOVE, MORE, RAISES, claim, glue, glue_gap, glue_tuning
-from adapterbook.report.intervals import Estimate, gap, paired, verdict
+from adapterbook.report.claims import (
+    ABOVE,
+    MORE,
+    RAISES,
+    Gate,
+    claim,
+    gate,
+    glue,
+    glue_gap,
+    glue_tuning,
+    set_aside,
+)
+from adapterbook.report.intervals import Estimate, average, gap, paired, verdict
 from adapterbook.report.plots import (
     coloured,
     dots,
@@ -44,6 +55,8 @@ __all__ = [
     "MORE",
     "RAISES",
     "Estimate",
+    "Gate",
+    "average",
     "claim",
     "colour",
     "coloured",
@@ -52,6 +65,7 @@ __all__ = [
     "first",
     "found",
     "gap",
+    "gate",
     "glue",
     "glue_gap",
     "glue_tuning",
@@ -66,6 +80,7 @@ __all__ = [
     "plot_tuning",
     "published",
     "results",
+    "set_aside",
     "stack",
     "summary",
     "table",

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, stdev
 from typing import Any, Literal
 
+import numpy as np
 import pandas as pd
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.report.tables import Measure, check_protocol, mean_by, measured
-from adapterbook.runs.record import Record
+from adapterbook.report.tables import Measure, check_protocol, mean_by, measured, table
+from adapterbook.runs.record import Marks, Record
 
-Verdict = Literal["supported", "contradicted", "inconclusive", "descriptive"]
+Verdict = Literal["supported", "contradicted", "not reproduced", "inconclusive", "descriptive"]
 Expect = Literal[">", "<", "within"] | None
 LEVEL, POWER = 0.95, 0.8
 
@@ -34,6 +35,13 @@ class Estimate:
     over: str = "seeds"
     #: What became of the runs that have no value.
     status: str = "diverged"
+    #: The variance that the choice of test rows adds to the mean, and how many rows there are.
+    noise: float = 0.0
+    rows: int = 0
+    #: The protocol of the runs that were compared, the weaker arm's mean score, and its floor.
+    protocol: int | None = None
+    lowest: float = math.nan
+    floor: float = math.nan
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "values", tuple(map(float, self.values)))
@@ -60,7 +68,7 @@ class Estimate:
         """Student's 95% interval for the mean. One seed gives none."""
         if self.effect is None or self.seeds < 2:
             return None
-        half = self._critical() * self._standard_error()
+        half = critical(self.freedom) * self.error
         return self.effect - half, self.effect + half
 
     @property
@@ -70,11 +78,11 @@ class Estimate:
 
         if self.interval is None:
             return None
-        critical = self._critical()
+        edge = critical(self.freedom)
         shift = optimize.brentq(
-            lambda shift: stats.nct.sf(critical, self.seeds - 1, shift) - POWER, 0, 2 * critical + 2
+            lambda shift: stats.nct.sf(edge, self.freedom, shift) - POWER, 0, 2 * edge + 2
         )
-        return float(shift) * self._standard_error()
+        return float(shift) * self.error
 
     def __str__(self) -> str:
         if self.effect is None:
@@ -82,19 +90,49 @@ class Estimate:
         if self.interval is None:
             return f"{self.format(self.effect)} (one seed, so no interval)"
         effect, low, high = map(self.format, (self.effect, *self.interval))
-        return f"{effect} (95% interval {low} to {high}, {self.seeds} {self.over})"
+        rows = f" and {self.rows:,} test rows" if self.rows else ""
+        return f"{effect} (95% interval {low} to {high}, {self.seeds} {self.over}{rows})"
 
     def format(self, value: float) -> str:
         """Print a signed value, with enough decimals for the size of this estimate."""
         return signed(value, self.interval)
 
-    def _critical(self) -> float:
-        from scipy import stats
+    @property
+    def error(self) -> float:
+        """The standard error of the mean."""
+        return math.hypot(stdev(self.values) / math.sqrt(self.seeds), math.sqrt(self.noise))
 
-        return float(stats.t.ppf((1 + LEVEL) / 2, self.seeds - 1))
+    @property
+    def freedom(self) -> float:
+        """The degrees of freedom. With the test rows' noise, they are Satterthwaite's."""
+        if not self.noise:
+            return self.seeds - 1
+        share = self.noise / self.error**2
+        return 1 / ((1 - share) ** 2 / (self.seeds - 1) + share**2 / (self.rows - 1))
 
-    def _standard_error(self) -> float:
-        return stdev(self.values) / math.sqrt(self.seeds)
+
+def critical(freedom: float) -> float:
+    """Return the half-width of Student's 95% interval, in standard errors."""
+    from scipy import special
+
+    return float(special.stdtrit(freedom, (1 + LEVEL) / 2))
+
+
+def row_noise(differences: np.ndarray, parts: Sequence[int]) -> float:
+    """Return the variance that the choice of test rows adds to a mean over seeds and parts.
+
+    Every seed meets the same rows, so only what the seeds have in common on a row is missing from
+    the spread between seeds. That is the covariance, over rows, of two different seeds.
+
+    Args:
+        differences: One arm's scores less the other's, shape ``(seeds, rows)``.
+        parts: The sizes of the consecutive test sets, which count equally.
+    """
+    seeds, total = len(differences), 0.0
+    for part in np.split(differences, np.cumsum(parts)[:-1], axis=1):
+        if seeds > 1 and part.shape[1] > 1:
+            total += np.cov(part)[np.triu_indices(seeds, 1)].mean() / part.shape[1]
+    return max(float(total), 0.0) / len(parts) ** 2
 
 
 def paired(
@@ -102,6 +140,8 @@ def paired(
     second: Iterable[Record],
     value: Measure | None = None,
     vary: Collection[str] = (),
+    *,
+    test_noise: bool | Measure = False,
 ) -> Estimate:
     """Estimate ``first`` minus ``second``, pairing runs by seed.
 
@@ -111,6 +151,9 @@ def paired(
         value: What to measure in a finished run: a function of its record, or a path for
             :func:`found`. By default, its score.
         vary: Parts of the protocol that differ on purpose.
+        test_noise: Let the interval cover another sample of test rows too. ``True`` suits the
+            scores of runs under protocol 2. For a study's ``value``, name the result in which it
+            returned ``Bench.marks``.
     """
     first, second = (sorted(side, key=lambda record: record.spec.seed) for side in (first, second))
     check_protocol([*first, *second], vary)
@@ -122,9 +165,47 @@ def paired(
 
     measure = value or (lambda record: record.score)
     pairs = zip(first, second, strict=True)
-    return Estimate(
-        [measured(a, measure) - measured(b, measure) for a, b in pairs],
-        status=_status(record.outcome.status for record in (*first, *second)),
+    differences = [measured(a, measure) - measured(b, measure) for a, b in pairs]
+    estimate = _between(differences, *(table({"": side}, vary) for side in (first, second)))
+    if not test_noise or estimate.diverged:
+        return estimate
+    if test_noise is True and value not in (None, "score"):
+        raise InputError("A run's marks describe its score alone. Leave out value or test_noise.")
+    marks = [_marks(record, test_noise) for record in (*first, *second)]
+    if len({each.rows for each in marks}) > 1:
+        raise InputError("These runs were scored on different rows. Leave out test_noise.")
+    ours, theirs = np.split(np.array([each.scores for each in marks]), 2)
+    return replace(estimate, noise=row_noise(ours - theirs, marks[0].parts), rows=ours.shape[1])
+
+
+def _marks(record: Record, where: Literal[True] | Measure) -> Marks:
+    if where is not True:
+        return Marks.model_validate(measured(record, where))
+    if record.outcome.marks is None:
+        raise InputError(
+            f"Record {record.spec.key} has no score for each example. Set `protocol: 2` or, for a "
+            "study, name the result that holds its marks."
+        )
+    return record.outcome.marks
+
+
+def average(estimates: Iterable[Estimate]) -> Estimate:
+    """Average differences over data sets, seed by seed. Each has its own test rows."""
+    each = list(estimates)
+    if (
+        len({(one.seeds, one.protocol, one.rows > 0) for one in each if not one.diverged}) > 1
+        or not each
+    ):
+        raise InputError("To be averaged, estimates need the same seeds, protocol and test_noise.")
+    if missing := [one for one in each if one.diverged]:
+        return missing[0]
+    return replace(
+        each[0],
+        lowest=fmean(one.lowest for one in each),
+        floor=fmean(one.floor for one in each),
+        values=np.mean([one.values for one in each], axis=0).tolist(),
+        noise=sum(one.noise for one in each) / len(each) ** 2,
+        rows=sum(one.rows for one in each),
     )
 
 
@@ -157,22 +238,33 @@ def gap(
             f"{len(ours)} such rows and {second} has {len(theirs)}. Keep the rows that they share."
         )
     differences = mean_by(ours, ["seed"], value) - mean_by(theirs, ["seed"], value)
-    statuses = [*ours.get("status", ()), *theirs.get("status", ())]
-    return Estimate(differences.sort_index().tolist(), status=_status(statuses))
+    return _between(differences.sort_index().tolist(), ours, theirs)
 
 
-def _status(statuses: Iterable[str]) -> str:
-    return " or ".join(sorted(set(statuses) - {"finished"})) or Estimate.status
+def _between(differences: Sequence[float], *arms: pd.DataFrame) -> Estimate:
+    """Make an estimate that knows what the frames of its two arms say about their runs."""
+    statuses = {status for arm in arms for status in arm.get("status", ())} - {"finished"}
+    estimate = Estimate(differences, status=" or ".join(sorted(statuses)) or Estimate.status)
+    if estimate.diverged or not {"protocol", "score", "floor"} <= set(arms[0]):
+        return estimate
+    weaker = min(arms, key=lambda arm: arm["score"].mean())
+    lowest, floor = weaker[["score", "floor"]].mean()
+    protocol = 2 if (weaker["protocol"] == 2).all() else 1
+    return replace(estimate, protocol=protocol, lowest=lowest, floor=floor)
 
 
-def verdict(estimate: Estimate, expect: Expect, bound: float = 0.0) -> Verdict:
+def verdict(
+    estimate: Estimate, expect: Expect, bound: float = 0.0, margin: float | None = None
+) -> Verdict:
     """Judge a claim by where the 95% interval lies.
 
     Args:
         estimate: The measured effect.
         expect: ``">"`` or ``"<"`` for an effect above or below ``bound``; ``"within"`` for one no
             further than ``bound`` from zero; ``None`` for a claim with no direction.
-        bound: The threshold, or the margin.
+        bound: The threshold, or the width of ``"within"``.
+        margin: The least effect beyond ``bound`` that matters. An interval that includes
+            ``bound`` and falls short of this gives ``not reproduced``.
     """
     if expect is None:
         return "descriptive"
@@ -188,4 +280,26 @@ def verdict(estimate: Estimate, expect: Expect, bound: float = 0.0) -> Verdict:
     start, end = regions[expect]
     if start < low and high < end:
         return "supported"
-    return "contradicted" if high < start or low > end else "inconclusive"
+    if high < start or low > end:
+        return "contradicted"
+    reach = {">": high - bound, "<": bound - low}.get(expect, math.inf)
+    return "not reproduced" if margin and reach < margin else "inconclusive"
+
+
+def p_value(effect: float, error: float, freedom: float, expect: Expect, bound: float) -> float:
+    """Return the two-sided p-value against ``bound`` or, for ``"within"``, its nearer end."""
+    from scipy import special
+
+    distance = abs((abs(effect) if expect == "within" else effect) - bound)
+    if not error:
+        return 0.0 if round(distance, 12) else 1.0
+    return float(2 * special.stdtr(freedom, -distance / error))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    """Adjust p-values by Holm's method. Those under 0.05 then hold together, 19 times in 20."""
+    adjusted, highest = list(p_values), 0.0
+    for done, at in enumerate(np.argsort(p_values)):
+        highest = max(highest, (len(p_values) - done) * p_values[at])
+        adjusted[at] = min(highest, 1.0)
+    return adjusted

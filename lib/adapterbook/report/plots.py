@@ -300,7 +300,10 @@ def plot_seeds(runs: Runs, *, vary: Collection[str] = (), ax: Axes | None = None
     frame = table(groups, vary)
     floors = frame["floor"].dropna().unique()
     xlabel = f"{_score_name(groups)} (a dot for each seed, a bar at the mean)"
-    levels = {"Best constant answer": floors[0]} if len(floors) else {}
+    name = "Best constant answer"
+    if len(floors) and (frame["protocol"] == 2).all():  # each seed fits its own
+        name, floors = "Majority answer", np.array([frame["floor"].mean()])
+    levels = {name: floors[0]} if len(floors) else {}
     ax = dots(frame, "score", levels=levels, xlabel=xlabel, ax=ax)
     for floor in floors[1:]:
         ax.axvline(floor, color=colour(""), linestyle="--", linewidth=1)
@@ -352,7 +355,7 @@ def plot_tuning(runs: Runs, *, vary: Collection[str] = (), ax: Axes | None = Non
         colours=palette(frame),
         xscale="log",
         xlabel="Learning rate",
-        ylabel=_score_name(groups, None if by == "score" else by),
+        ylabel=_score_name(groups, None if by == "score" else by.removeprefix("validation_")),
         ax=ax,
     )
 

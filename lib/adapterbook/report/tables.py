@@ -20,6 +20,8 @@ from adapterbook.runs.tuning import Tuning
 Runs = Mapping[str, Iterable[Record] | Tuning] | Iterable[Record]
 #: A function of a finished record, or a path for :func:`found`: one name, or a tuple of steps.
 Measure = Callable[[Record], Any] | str | tuple[str | int, ...]
+#: The parts of the protocol that a seed draws under protocol 2.
+_DRAWN = ("fingerprint", "split_hash", "task_order")
 
 
 def grouped(runs: Runs) -> dict[str, list[Record]]:
@@ -76,12 +78,14 @@ def measured(record: Record, measure: Measure) -> Any:
 def _protocol(record: Record) -> dict[str, object]:
     spec, outcome = record.spec, record.outcome
     return {
+        "protocol": spec.protocol,
         "model": spec.model,
         "model_revision": outcome.model_revision,
         "dataset": spec.data.name,
         "fingerprint": outcome.data.get("fingerprint"),
         "split_hash": outcome.data.get("split_hash"),
         "task_order": outcome.data.get("task_order"),
+        "scored_rows": outcome.marks and outcome.marks.rows,
         "split": spec.split,
         "metric": outcome.metric or None,
         "device": spec.device,
@@ -90,23 +94,22 @@ def _protocol(record: Record) -> dict[str, object]:
 
 
 def check_protocol(records: Iterable[Record], vary: Collection[str] = ()) -> None:
-    """Refuse records whose scores cannot be compared.
+    """Refuse records whose scores cannot be compared. What a seed draws is compared within it.
 
     Args:
         records: The records of one table, figure or difference.
         vary: Parts of the protocol that differ on purpose, such as ``task_order``.
     """
-    protocols = [_protocol(record) for record in records]
-    names = list(protocols[0]) if protocols else []
-    for name in vary:
-        if names and name not in names:
-            raise unknown("part of the protocol", name, names)
-    seen = {
-        name: sorted({str(protocol[name]) for protocol in protocols if protocol[name] is not None})
-        for name in names
-        if name not in vary
-    }
-    if mixed := {name: values for name, values in seen.items() if len(values) > 1}:
+    seen: dict[tuple[str, int | None], set[str]] = {}
+    for record in records:
+        protocol = _protocol(record)
+        for name in set(vary) - set(protocol):
+            raise unknown("part of the protocol", name, protocol)
+        for name, value in protocol.items():
+            if value is not None and name not in vary:
+                drawn = record.spec.protocol == 2 and name in _DRAWN
+                seen.setdefault((name, record.spec.seed if drawn else None), set()).add(str(value))
+    if mixed := {name: sorted(values) for (name, _), values in seen.items() if len(values) > 1}:
         detail = "; ".join(f"{name}: {' and '.join(values[:3])}" for name, values in mixed.items())
         raise InputError(
             f"These runs follow different protocols ({detail}). Report them apart, or retrain "
@@ -134,6 +137,7 @@ def _columns(record: Record, vary: Collection[str]) -> dict[str, Any]:
         "status": record.outcome.status,
         "score": record.score,
         "floor": record.floor,
+        "protocol": record.spec.protocol,
         "trainable": record.outcome.sizes.get("trainable", math.nan),
         "head": record.outcome.sizes.get("head", math.nan),
         "stored_bytes": record.outcome.sizes.get("stored_bytes", math.nan),
@@ -146,7 +150,7 @@ def table(runs: Runs, vary: Collection[str] = (), **measures: Measure) -> pd.Dat
     """Return one row for each run. A run that did not finish keeps its row, with no score.
 
     The columns are ``label``, ``method``, ``seed``, ``lr``, ``steps``, ``status``, ``score``,
-    ``floor``, ``trainable``, ``head``, ``stored_bytes`` and ``seconds``.
+    ``floor``, ``protocol``, ``trainable``, ``head``, ``stored_bytes`` and ``seconds``.
 
     Args:
         runs: Records by label, tunings by label, or a list of records.

@@ -56,18 +56,20 @@ def tasks_of(spec: Spec) -> list[Task]:
     files = [path for part in data_files(spec.data.name).values() for path in part]
     if spec.data.folder:
         files += Path(spec.data.folder).absolute().glob("*")
-    return list(_load(_rows(spec), spec.split == "test", stamp(files)))
+    return list(_load(*_rows(spec), stamp(files)))
 
 
-def _rows(spec: Spec) -> Data:
-    return Data(**spec.data.model_dump(exclude=_ENCODING))
+def _rows(spec: Spec) -> tuple[Data, bool, int | None]:
+    """Return all that decides a run's rows: the cut, whether the test is open, and the draw."""
+    draw = spec.seed if spec.protocol == 2 else None
+    return Data(**spec.data.model_dump(exclude=_ENCODING)), spec.split == "test", draw
 
 
 @lru_cache(4)
-def _load(data: Data, test: bool, mark: str) -> list[Task]:
+def _load(data: Data, test: bool, draw: int | None, mark: str) -> list[Task]:
     from adapterbook.data.loading import load
 
-    return load(**data.model_dump(exclude=_ENCODING), test=test)
+    return load(**data.model_dump(exclude=_ENCODING), test=test, draw=draw)
 
 
 def data_files(name: str) -> dict[str, list[Path]]:
@@ -92,9 +94,9 @@ def stamp(files: list[Path]) -> str:
 
 def fingerprint(spec: Spec, mark: str) -> str:
     """Hash the rows that a run would read. They are read once for each :func:`stamp`."""
-    return _fingerprint(_rows(spec), spec.split == "test", mark)
+    return _fingerprint(*_rows(spec), mark)
 
 
 @lru_cache(1024)
-def _fingerprint(data: Data, test: bool, mark: str) -> str:
-    return describe(_load(data, test, mark))["fingerprint"]
+def _fingerprint(data: Data, test: bool, draw: int | None, mark: str) -> str:
+    return describe(_load(data, test, draw, mark))["fingerprint"]

@@ -16,7 +16,7 @@ from adapterbook.runs.record import Record
 from adapterbook.runs.registry import registration
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.settings import Arm, Settings, load_settings, merged, settings_file
-from adapterbook.runs.spec import Spec, Study
+from adapterbook.runs.spec import FIRST_PILOT, Spec, Study
 from adapterbook.runs.store import Store
 from adapterbook.runs.tuning import Tuning, tune
 
@@ -120,6 +120,7 @@ class Lab:
         settings, given = self.settings, self._given
         arm = settings.methods.get(label) or _with_rank(Arm(), label, given.rank)
         fields: dict[str, Any] = {
+            "protocol": settings.protocol,
             "model": settings.model,
             "data": {**dict(settings.data), **arm.data},
             "method": {
@@ -182,7 +183,8 @@ class Lab:
             rates: The grid. By default, each label's ``rates`` in the settings, or the scale's.
             first_tasks: In a sequence, stop each trial after this many tasks. The tuned spec
                 still has them all.
-            by: What chooses the rate, in place of the settings' ``tune_by``.
+            by: What chooses the rate, in place of the settings' ``tune_by`` or, under protocol 2,
+                of ``validation_loss``.
         """
         if isinstance(specs, Spec):
             name = specs.method.name
@@ -196,8 +198,20 @@ class Lab:
             else settings.methods.get(label, Arm()).rates or settings.rates
             for label in specs
         }
-        run, by = partial(self._run, stage="tuning"), by or settings.tune_by
+        run = partial(self._run, stage="tuning")
+        by = by or ("validation_loss" if settings.protocol == 2 else settings.tune_by)
         return tune(run, specs, grids, settings.widen, first_tasks, settings.always_widen, by)
+
+    def pilot(self, specs: Mapping[str, Spec | Tuning], seeds: int = 2) -> dict[str, list[Record]]:
+        """Run each spec on validation data and pilot seeds, for :func:`~adapterbook.report.gate`.
+
+        Args:
+            specs: Specs by label, or what :meth:`tune` returned.
+            seeds: How many pilot seeds. The first is the one that tuning used.
+        """
+        if self.settings.protocol != 2:
+            raise InputError(f"Pilots need `protocol: 2` in the settings of {self.chapter}.")
+        return self._repeat(specs, range(FIRST_PILOT, FIRST_PILOT + seeds), "validation", "pilots")
 
     def final(
         self, specs: Mapping[str, Spec | Tuning], seeds: int | None = None
@@ -209,10 +223,15 @@ class Lab:
             seeds: Fewer seeds than the settings give, for the lesser arms of a table.
         """
         count = min(seeds or self.settings.seeds, self.settings.seeds)
+        return self._repeat(specs, range(count), "test", "final runs")
+
+    def _repeat(
+        self, specs: Mapping[str, Spec | Tuning], seeds: range, split: str, stage: str
+    ) -> dict[str, list[Record]]:
         chosen = [spec.spec if isinstance(spec, Tuning) else spec for spec in specs.values()]
-        batch = [spec.but(seed=seed, split="test") for spec in chosen for seed in range(count)]
-        records = iter(self._run(batch, "final runs"))
-        return {label: [next(records) for _ in range(count)] for label in specs}
+        batch = [spec.but(seed=seed, split=split) for spec in chosen for seed in seeds]
+        records = iter(self._run(batch, stage))
+        return {label: [next(records) for _ in seeds] for label in specs}
 
     def study(
         self,

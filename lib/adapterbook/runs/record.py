@@ -1,12 +1,15 @@
 """A run's record: its spec, its outcome, and what it ran on."""
 
+import base64
 import json
 import math
 import os
 import platform
+import struct
 import subprocess
 import sys
-from collections.abc import Mapping
+import zlib
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cache
 from importlib import metadata
@@ -23,6 +26,33 @@ from adapterbook.runs.places import CHECKOUT
 from adapterbook.runs.spec import PLACES, Frozen, Spec
 
 
+class Marks(Frozen):
+    """Each example's score, in an order that depends on neither the seed nor the method."""
+
+    #: A hash of the examples.
+    rows: str
+    #: How many examples each part has. The run's score is the mean of the parts' means.
+    parts: tuple[int, ...]
+    #: The scores as little-endian float16, compressed by zlib, in base 64.
+    packed: str
+
+    @classmethod
+    def of(cls, rows: str, parts: Sequence[Sequence[float]]) -> Self:
+        """Pack the scores of each part."""
+        scores = [score for part in parts for score in part]
+        packed = base64.b64encode(zlib.compress(struct.pack(f"<{len(scores)}e", *scores), 9))
+        return cls(rows=rows, parts=tuple(map(len, parts)), packed=packed.decode())
+
+    @property
+    def scores(self) -> tuple[float, ...]:
+        """The scores of all parts, end to end."""
+        try:
+            raw = zlib.decompress(base64.b64decode(self.packed))
+            return struct.unpack(f"<{sum(self.parts)}e", raw)
+        except (ValueError, zlib.error, struct.error):
+            raise InputError("A record's marks are damaged. Restore it, or delete it.") from None
+
+
 class Outcome(Frozen):
     """The measurements of one run."""
 
@@ -32,9 +62,14 @@ class Outcome(Frozen):
     #: The name of the score, such as ``accuracy``. Scores run to 100, and higher is better.
     metric: str
     #: ``validation`` and, in a final run, ``test``: the score, over all tasks in a sequence.
-    #: Beside them stand ``floor_validation`` and ``floor_test``, for the best constant answer.
-    #: Word problems add ``answer_loss``. A diverged run has none.
+    #: Beside them stand ``floor_validation`` and ``floor_test``, for a constant answer.
+    #: Word problems add ``answer_loss``, and protocol 2 adds ``validation_loss`` to a run on
+    #: validation data. A diverged run has none.
     metrics: dict[str, float] = Field(default_factory=dict)
+    #: The rows that chose the floors' constant answer. Protocol 2 takes the training rows.
+    floor_from: Literal["scored rows", "training rows"] = "scored rows"
+    #: Under protocol 2, the score of each example of the spec's split.
+    marks: Marks | None = Field(default=None, exclude_if=lambda value: value is None)
     #: ``loss`` for each step (``None`` where not finite) and, in a sequence, ``scores``:
     #: row ``t`` holds the score on each task so far, after training task ``t``.
     curves: dict[str, JsonValue] = Field(default_factory=dict)
@@ -138,7 +173,7 @@ class Record(Frozen):
 
     @property
     def floor(self) -> float:
-        """The score of the best constant answer on the spec's split."""
+        """The score of a constant answer on the spec's split: see ``Outcome.floor_from``."""
         return self.outcome.metrics.get(f"floor_{self.spec.split}", math.nan)
 
     @property

@@ -31,6 +31,8 @@ class Arm(Frozen):
 class Settings(Frozen):
     """A chapter at one scale."""
 
+    #: The protocol of every run. ``book/reading.md`` describes both.
+    protocol: Literal[1, 2] = 1
     model: str
     data: Data
     training: Training
@@ -43,7 +45,8 @@ class Settings(Frozen):
     #: Take those trials even if no best rate lies at an edge. A method's rate then never depends on
     #: which others were tuned with it.
     always_widen: bool = False
-    #: What a rate is chosen by. Word problems have an ``answer_loss``, which is the less noisy.
+    #: What protocol 1 chooses a rate by. Word problems have an ``answer_loss``, which is the less
+    #: noisy. Protocol 2 chooses by ``validation_loss``.
     tune_by: Literal["score", "answer_loss"] = "score"
     methods: dict[str, Arm] = Field(default_factory=dict)
     #: Values particular to the chapter, which parameters of the same names override.

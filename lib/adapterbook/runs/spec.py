@@ -19,6 +19,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationInfo,
     field_validator,
     model_validator,
 )
@@ -91,6 +92,8 @@ class Data(Frozen):
     final_only: bool = False
     split_seed: NonNegativeInt = 0
     order_seed: NonNegativeInt = 0
+    #: Under protocol 2, give every seed the same order of classes or tasks.
+    keep_order: bool = Field(default=False, exclude_if=lambda value: not value)
     image_size: PositiveInt | None = None
     #: Whether pixels are standardised as the model's authors did, or left between 0 and 1.
     normalise: bool = True
@@ -212,6 +215,9 @@ class Study(Frozen):
         return hash((self.name, self.version, tuple(self.options), self.others))
 
 
+#: Under protocol 2, the seeds from here on tune and pass gates, and those below take the test.
+FIRST_PILOT = 1000
+_WARMUP, _CLIP = 0.1, 1.0
 _FOLDER = {"data": {"folder"}}
 #: The fields of a spec that say where things lie on one machine. No key or record holds them.
 PLACES: dict[str, Any] = {**_FOLDER, "study": {"others": {"__all__": _FOLDER}}}
@@ -220,6 +226,9 @@ PLACES: dict[str, Any] = {**_FOLDER, "study": {"others": {"__all__": _FOLDER}}}
 class Spec(Frozen):
     """One run or, with ``study``, one measurement of its weights."""
 
+    #: Under protocol 2, training has warm-up and clipping, and the seed also draws the training
+    #: rows and the order of the tasks. The record has more in it: see :class:`Outcome`.
+    protocol: Literal[1, 2] = Field(default=1, exclude_if=lambda value: value == 1)
     model: str
     data: Data
     method: Method
@@ -237,6 +246,27 @@ class Spec(Frozen):
     @classmethod
     def _in_order(cls, names: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(sorted(set(names)))
+
+    @field_validator("training")
+    @classmethod
+    def _steadied(cls, training: Training, fields: ValidationInfo) -> Training:
+        if fields.data.get("protocol") != 2:
+            return training
+        return training.but(warmup=training.warmup or _WARMUP, clip=training.clip or _CLIP)
+
+    @model_validator(mode="after")
+    def _fresh_seed(self) -> Self:
+        if self.protocol == 2 and self.split == "test" and self.seed >= FIRST_PILOT:
+            raise InputError(
+                f"Seed {self.seed} is a pilot's, and cannot open the test split. "
+                f"Take a seed below {FIRST_PILOT}."
+            )
+        return self
+
+    @property
+    def is_pilot(self) -> bool:
+        """Whether the run follows protocol 2, on validation data and a seed that no test has."""
+        return self.protocol == 2 and self.seed >= FIRST_PILOT
 
     def with_options(self, **options: Any) -> Self:
         """Change some of the method's options, and keep the rest."""

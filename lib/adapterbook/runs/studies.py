@@ -76,5 +76,5 @@ def measure(spec: Spec, store: Store) -> Outcome:
         peak = memory.read()
     seconds = time.perf_counter() - start
     return records[0].outcome.but(
-        **found, curves={}, train_seconds=0.0, seconds=seconds, peak_memory_bytes=peak
+        **found, curves={}, marks=None, train_seconds=0.0, seconds=seconds, peak_memory_bytes=peak
     )

@@ -7,7 +7,10 @@ from itertools import pairwise
 
 from adapterbook.errors import InputError
 from adapterbook.runs.record import Record
-from adapterbook.runs.spec import Spec
+from adapterbook.runs.spec import FIRST_PILOT, Spec
+
+#: A collapse loses half of the lead over the floor, and at least this many points.
+_COLLAPSE = 5.0
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class Tuning:
     base: Spec
     trials: tuple[Record, ...]
     by: str = "score"
+    #: The ratio of one grid step. With it, a rate must lie further than that below a collapse.
+    step: float | None = None
 
     def __post_init__(self) -> None:
         for trial in self.trials:
@@ -31,12 +36,30 @@ class Tuning:
         return -trial.outcome.metrics[self.by]
 
     @property
+    def collapse(self) -> float:
+        """The lowest rate that diverged, or scored far under a lower one. Infinite if none did."""
+        peak = -math.inf
+        for trial in self.trials:
+            fell = peak - trial.score > max((peak - trial.floor) / 2, _COLLAPSE)
+            if fell or trial.outcome.status == "diverged":
+                return trial.spec.training.lr
+            peak = max(peak, trial.score)
+        return math.inf
+
+    def allows(self, trial: Record) -> bool:
+        """Say whether a trial may be chosen."""
+        if math.isnan(trial.score):
+            return False
+        # The tenth allows for rates that were rounded.
+        return self.step is None or 1.1 * self.step * trial.spec.training.lr < self.collapse
+
+    @property
     def best(self) -> Record:
-        """The trial with the most merit. Ties go to the middle of the grid."""
-        middle = (len(self.trials) - 1) / 2
-        scored = [i for i, trial in enumerate(self.trials) if not math.isnan(trial.score)]
-        index = max(scored, key=lambda i: (self.merit(self.trials[i]), -abs(i - middle)), default=0)
-        return self.trials[index]
+        """The allowed trial with the most merit, or the lowest. Ties go to the grid's middle."""
+        trials, middle = self.trials, (len(self.trials) - 1) / 2
+        allowed = [i for i, trial in enumerate(trials) if self.allows(trial)]
+        index = max(allowed, key=lambda i: (self.merit(trials[i]), -abs(i - middle)), default=0)
+        return trials[index]
 
     @property
     def spec(self) -> Spec:
@@ -80,7 +103,8 @@ def tune(
     """Try each spec on its grid of rates, on validation data alone.
 
     While any method's best rate lies at an edge, every method gets one more trial, up to ``widen``
-    times. A spec with no steps has no rate to choose, and is scored once.
+    times. A spec with no steps has no rate to choose, and is scored once. Under protocol 2, trials
+    take the first pilot seed, and the rate one grid step below a collapse is passed over.
 
     Args:
         run: Turns specs into records. Each round is one call, so that methods share the workers.
@@ -94,7 +118,10 @@ def tune(
 
     def trial(spec: Spec, rate: float) -> Spec:
         data = spec.data.but(first_tasks=first_tasks) if first_tasks else spec.data
-        return spec.but(split="validation", data=data, training=spec.training.but(lr=rate))
+        seed = FIRST_PILOT if spec.protocol == 2 else spec.seed
+        return spec.but(
+            split="validation", seed=seed, data=data, training=spec.training.but(lr=rate)
+        )
 
     trained = [label for label, spec in specs.items() if spec.training.steps]
     wanted = {
@@ -107,6 +134,11 @@ def tune(
             f"Every method needs the same number of rates, at least one, but they have {counts}. "
             "Set `rates` in the settings."
         )
+    steps = {
+        label: max(high / low for low, high in pairwise(rates))
+        for label, rates in wanted.items()
+        if specs[label].protocol == 2 and len(rates) > 1
+    }
     trials: dict[str, dict[float, Record]] = {label: {} for label in specs}
     for _ in range(widen + 1):
         pairs = [(label, rate) for label, rates in wanted.items() for rate in rates]
@@ -115,13 +147,21 @@ def tune(
         for (label, rate), record in zip(pairs, records, strict=True):
             trials[label][rate] = record
         tuned = {
-            label: Tuning(specs[label], tuple(found[rate] for rate in sorted(found)), by)
+            label: Tuning(
+                specs[label], tuple(found[rate] for rate in sorted(found)), by, steps.get(label)
+            )
             for label, found in trials.items()
         }
         if any(record.outcome.status == "untrained" for record in records):
-            break  # a dry run cannot know the next rates
+            return tuned  # a dry run cannot know the next rates
         refine = always and min(counts.values(), default=0) > 1
         if not (refine or any(tuning.at_edge for tuning in tuned.values())):
             break
         wanted = {label: [tuned[label].next_rate()] for label in trained}
+    for label in steps:
+        if not tuned[label].allows(tuned[label].best):
+            raise InputError(
+                f"{label} collapses at the rate {tuned[label].collapse:g}, and no trial lies more "
+                "than a grid step below that. Lower its `rates`, or raise `widen`."
+            )
     return tuned

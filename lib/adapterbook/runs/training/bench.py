@@ -13,7 +13,7 @@ from adapterbook.methods.coto import switched_off
 from adapterbook.runs import cells
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import saved
-from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
+from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, marks
 from adapterbook.runs.training.learner import Learner
 
 
@@ -85,6 +85,12 @@ class Bench:
         """Score the active adapter. While some of its layers are switched off, do not ``merge``."""
         with fastest(self.learner) if merge else nullcontext():
             return evaluate(self.learner, self.exams)[1]
+
+    def marks(self, *, merge: bool = True) -> dict[str, Any]:
+        """Do as :meth:`score`, but give each example's score, in a form for a study to return."""
+        with fastest(self.learner) if merge else nullcontext():
+            answers = [self.learner.predict(exam.examples) for exam in self.exams]
+        return marks(self.learner, self.exams, answers).model_dump()
 
     def score_without_adapters(self) -> float:
         """Score the frozen model under the active adapter's head."""

@@ -6,11 +6,17 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+import torch
+from datasets import Dataset
+from torch.nn.functional import cross_entropy
+
 from adapterbook.data import scoring
-from adapterbook.data.task import Task
+from adapterbook.data.cutting import identities
+from adapterbook.data.task import Task, short_hash
 from adapterbook.methods.bridge import adapted_modules
+from adapterbook.runs.record import Marks
 from adapterbook.runs.training.encoding import Examples
-from adapterbook.runs.training.learner import Learner
+from adapterbook.runs.training.learner import Learner, finite
 
 
 @dataclass(frozen=True)
@@ -20,12 +26,17 @@ class Exam:
     metric: str
     examples: Examples
     gold: list[Any]
+    task: Task
+    rows: Dataset
+    #: The answers of the training rows, where the floor is to be fitted on those.
+    train: list[Any]
 
     @classmethod
     def of(cls, learner: Learner, task: Task, split: str) -> "Exam":
         """Encode a split."""
         rows = getattr(task, split)
-        return cls(task.metric, learner.encode(rows), scoring.gold(rows))
+        train = scoring.gold(task.train) if learner.spec.protocol == 2 else []
+        return cls(task.metric, learner.encode(rows), scoring.gold(rows), task, rows, train)
 
 
 @contextmanager
@@ -83,8 +94,40 @@ def mark(
 def floor(learner: Learner, exams: Sequence[Exam]) -> float:
     """Return what :func:`evaluate` gives over all tasks for the best constant answers."""
     if learner.problem.labels:
-        return scoring.floor(exams[0].metric, _pooled(exams))
-    return fmean(scoring.floor(exam.metric, exam.gold) for exam in exams)
+        train = [label for exam in exams for label in exam.train]
+        return scoring.floor(exams[0].metric, _pooled(exams), train)
+    return fmean(scoring.floor(exam.metric, exam.gold, exam.train) for exam in exams)
+
+
+def loss(learner: Learner, exams: Sequence[Exam]) -> float:
+    """Return the loss over all tasks. Unlike in training, the classes of every task compete."""
+    if learner.problem.labels:
+        logits = finite(torch.cat([learner.logits(exam.examples) for exam in exams]))
+        return cross_entropy(logits, torch.tensor(_pooled(exams))).item()
+    if learner.kind == "image_generation":  # its answers are losses, under noise that is fixed
+        return fmean(fmean(learner.predict(exam.examples)) for exam in exams)
+    return fmean(learner.mean_loss(exam.examples) for exam in exams)
+
+
+def marks(learner: Learner, exams: Sequence[Exam], answers: Sequence[list[Any]]) -> Marks:
+    """Score each example. They are sorted by content, since a seed may have reordered the tasks."""
+    if learner.problem.labels:
+        pooled = [answer for task in answers for answer in task]
+        scores = scoring.each_score(exams[0].metric, pooled, _pooled(exams))
+    else:
+        pairs = zip(exams, answers, strict=True)
+        scores = [score for e, a in pairs for score in scoring.each_score(e.metric, a, e.gold)]
+    names = []
+    for exam in exams:
+        for inputs, gold in zip(identities(exam.rows), exam.gold, strict=True):
+            if learner.problem.labels:
+                names.append(("", inputs, learner.problem.labels[gold]))
+            else:
+                names.append((exam.task.name + getattr(gold, "group", ""), inputs, str(gold)))
+    parts: dict[str, list[float]] = {}
+    for at in sorted(range(len(names)), key=names.__getitem__):
+        parts.setdefault(names[at][0], []).append(scores[at])
+    return Marks.of(short_hash(sorted(names)), list(parts.values()))
 
 
 def _pooled(exams: Sequence[Exam]) -> list[Any]:

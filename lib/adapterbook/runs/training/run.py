@@ -20,7 +20,7 @@ from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, process, saved
 from adapterbook.runs.training.bench import Bench, probe
 from adapterbook.runs.training.encoding import Examples, Row
-from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor, mark
+from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor, loss, mark, marks
 from adapterbook.runs.training.learner import Diverged, Problem
 from adapterbook.runs.training.loop import fit
 from adapterbook.runs.training.saved import Checkpoints, History
@@ -85,6 +85,7 @@ class _Run:
         return Outcome(
             **results,
             metric=", ".join(sorted({task.metric for task in self.tasks})),
+            floor_from="training rows" if self.spec.protocol == 2 else "scored rows",
             curves=self._curves(),
             data={**self.data, "truncated": dict(truncated), **local},
             model_revision=revision or None,
@@ -163,14 +164,19 @@ class _Run:
         elif (last := self.exams[split][-1]).metric in scoring.READERS:
             with fastest(learner):
                 metrics["answer_loss"] = learner.mean_loss(last.examples)
+        if self.spec.protocol == 2 and split == "validation":
+            with fastest(learner):
+                known = metrics.get("answer_loss") if len(self.tasks) == 1 else None
+                metrics["validation_loss"] = known or loss(learner, self.exams[split])
         metrics |= {f"floor_{name}": floor(learner, exams) for name, exams in self.exams.items()}
         sizes = learner.sizes() | {"stored_bytes": saved.save(learner, self.workdir / "adapter")}
         bench = Bench(learner, self.spec)
         bench.exams = self.exams[split]
         found = {name: measure(bench) for name, measure in self.probes.items()}
         if (last := self.exams[split][-1]).metric in scoring.READERS:
-            found["sets"] = scoring.by_set(last.metric, self.answers[-1], last.gold)
-        return {"metrics": metrics, "sizes": sizes, "probes": found}
+            found["sets"] = scoring.by_set(last.metric, self.answers[-1], last.gold, last.train)
+        each = marks(learner, self.exams[split], self.answers) if self.spec.protocol == 2 else None
+        return {"metrics": metrics, "sizes": sizes, "probes": found, "marks": each}
 
     def _curves(self) -> dict[str, Any]:
         logs = self.history.logs
