@@ -219,6 +219,14 @@ def test_verify_retrains_elsewhere_and_notices_a_difference(command, trained, mo
     assert [path.read_text() for path in store.paths()] == before
 
 
+@pytest.mark.parametrize("name", ["gtsrb", "dtd10/banded", "dreambooth/dog"])
+def test_verify_passes_over_samples_that_no_reader_can_get(command, name):
+    made = record()
+    Store.open().put(made.but(spec=(spec := made.spec.but(data={"name": name}))))
+    assert "No stored run" in command("verify", code=2)
+    assert "no public source" in command(f"verify {spec.key}", code=2)
+
+
 def test_init_overwrites_nothing(book, command):
     (book / "copy").mkdir()
     (book / "copy/_config.yml").write_text("mine")

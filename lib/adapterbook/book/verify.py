@@ -9,6 +9,7 @@ import random
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,6 +17,7 @@ from typing import Any
 
 from adapterbook.errors import InputError
 from adapterbook.runs import cells
+from adapterbook.runs.inputs import data_files
 from adapterbook.runs.machine import gpus
 from adapterbook.runs.parameters import Session
 from adapterbook.runs.record import Record
@@ -192,7 +194,19 @@ def _obstacle(spec: Spec) -> str | None:
         return f"the code of its study, {spec.study.name}, is not here or has changed"
     if spec.data.name.startswith(PREPARED):
         return "it does not say where its prepared data lies"
+    for data in (run.data for run in spec.runs or [spec]):
+        if not data.whole and _is_out_of_reach(data.name):
+            return f"no public source has the book's rows of {data.name}"
     return "it needs a GPU" if spec.device == "cuda" and not gpus() else None
+
+
+@cache
+def _is_out_of_reach(name: str) -> bool:
+    """Say whether a data set is a sample that is neither public nor in the local folder."""
+    from adapterbook.data import samples
+
+    sample = samples.find(name) or samples.find(name.partition("/")[0])
+    return bool(sample and not sample.reader and not any(data_files(name).values()))
 
 
 def _named(store: Store, name: str) -> tuple[Path, Record]:

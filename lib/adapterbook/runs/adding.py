@@ -28,9 +28,9 @@ def register(
     Args:
         name: Its name in a spec.
         config: Its PEFT config, whose fields are its options, or that class's import path.
-        update: What it adds to one layer: a subclass of ``adapterbook.methods.base.Update``. A
+        update: What it adds to one layer: a subclass of ``methods.base.Update``. A
             method that PEFT ships has none.
-        method: A subclass of ``adapterbook.methods.base.Method``, if it acts between steps or
+        method: A subclass of ``methods.base.Method``, if it acts between steps or
             tasks, or adds to the loss.
         title: Its name in tables and figures.
         colour: Its colour there.
