@@ -27,6 +27,7 @@ PAGES = {
     "book/rerunning.md": "runs",
 }
 NEW_METHOD = "book/new-method.md"
+PROTOCOL = "book/reading.md"  # whose example tests/report/test_evidence.py runs
 
 
 def blocks(page, language="python"):
@@ -41,7 +42,7 @@ def at_smoke_scale(code):
 
 def test_no_page_has_examples_that_are_not_run():
     pages = ["README.md", *(f"book/{path.name}" for path in CHECKOUT.glob("book/*.md"))]
-    assert {page for page in pages if blocks(page)} == {*PAGES, NEW_METHOD}
+    assert {page for page in pages if blocks(page)} == {*PAGES, NEW_METHOD, PROTOCOL}
 
 
 @pytest.mark.parametrize("path", sorted(CHECKOUT.glob("notebooks/**/*.yml")), ids=lambda p: p.name)

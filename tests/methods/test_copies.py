@@ -126,10 +126,12 @@ def test_copying_lifts_parameters_copies_the_model(made, tmp_path):
 
 
 def test_a_copy_outlives_its_source_and_does_not_keep_that_models_weights():
-    source, target = trained(), fresh()
+    source, target, unrelated = trained(), fresh(), tiny.disturb(trained())
     expected, base = dense(source), weakref.ref(source.get_base_model())
     copy_parameters(source, target)
     del source
+    gc.collect()
+    del unrelated
     gc.collect()
     assert base() is None
     assert_close(dense(target), expected)

@@ -235,7 +235,7 @@ class Copyable(Update):
     seen: dict[str, Tensor] | None = None
     #: The ``serial`` of the twin last copied into it, and of the one that it keeps following.
     copied = follows = 0
-    #: The last twin to be deleted since this update was used, which may have been copied into it.
+    #: Twins that were deleted since this update was used, and may have been copied into it.
     departed: tuple[Self, ...] = ()
 
     def __init__(self, *args: Any) -> None:
@@ -329,7 +329,8 @@ class Copyable(Update):
             self.method, self.seen, self.departed = None, None, ()  # so its base model can go
             for twin in self._twins():
                 if twin.seen is not None:
-                    twin.departed = (self,)
+                    earlier = twin.departed if twin._changed() else ()
+                    twin.departed = (*earlier, self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Transformers' loader makes a parameter of whatever is no buffer.
