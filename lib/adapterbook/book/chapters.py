@@ -35,9 +35,13 @@ from adapterbook.runs.written import Written
 
 #: Parameters that change where and whether runs are trained, and not what a chapter asks for.
 BOOKKEEPING = ("fresh", "results_dir")
-# The kernel's own stderr stays the terminal, where progress is shown. Its log would only
+# The kernel's own stderr stays the terminal, where progress is shown. Its logs would only
 # report the interrupt with which Jupyter shuts it down.
-_KERNEL = ["--IPKernelApp.capture_fd_output=False", "--IPKernelApp.log_level=CRITICAL"]
+_KERNEL = [
+    "--IPKernelApp.capture_fd_output=False",
+    "--IPKernelApp.log_level=CRITICAL",
+    "--IPKernelApp.exec_lines=__import__('logging').getLogger('asyncio').setLevel('CRITICAL')",
+]
 
 
 @dataclass(frozen=True)
