@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from adapterbook.book import stored
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import check_format
 from adapterbook.report.claims import questions, rule
@@ -23,16 +24,12 @@ _VERDICTS = (*_TESTED, "descriptive", "by construction", "out of reach", "withdr
 
 def collect(results_dir: str | Path | None = None) -> list[dict[str, Any]]:
     """List every claim, with what its notebook last computed, or as ``untested``."""
-    from adapterbook.book import stored
-
     root = book_root()
     return read(stored.current(root, own_folder(root, results_dir)))
 
 
 def read(notebooks: Mapping[Path, Any]) -> list[dict[str, Any]]:
     """Return what :func:`collect` does, for notebooks that have been read already."""
-    from adapterbook.book import stored
-
     blank = {**dict.fromkeys(_MEASURED + _FURTHER), "verdict": "untested", "notebook": None}
     rows: dict[str, dict[str, Any]] = {
         name: {"id": name, **blank, **fields} for name, fields in questions().items()

@@ -10,7 +10,6 @@ the code behind the published records that have no hash in their key.
 
 import ast
 import csv
-import hashlib
 import importlib
 import inspect
 import json
@@ -27,6 +26,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from adapterbook.data.task import short_hash
 from adapterbook.errors import InputError, unknown
 from adapterbook.runs.files import read_text
 from adapterbook.runs.places import books
@@ -308,7 +308,7 @@ def _parsed(modules: Mapping[str, str]) -> list[ast.AST]:
 
 
 def _hash(nodes: Sequence[ast.AST]) -> str:
-    return hashlib.sha256(json.dumps([*_meaning(list(nodes))]).encode()).hexdigest()[:16]
+    return short_hash([*_meaning(list(nodes))])
 
 
 def _globals(scope: symtable.SymbolTable) -> set[str]:

@@ -4,8 +4,6 @@ A spec's key is a hash of the fields that differ from their defaults. A field ca
 added without orphaning stored records, but a default must never change.
 """
 
-import hashlib
-import json
 import math
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
@@ -24,6 +22,7 @@ from pydantic import (
     model_validator,
 )
 
+from adapterbook.data.task import short_hash
 from adapterbook.errors import InputError, unknown
 from adapterbook.runs import cells
 from adapterbook.runs.registry import registration
@@ -289,8 +288,7 @@ class Spec(Frozen):
     @property
     def key(self) -> str:
         """The name of this run's record."""
-        fields = self.model_dump(mode="json", exclude_defaults=True, exclude=PLACES)
-        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+        return short_hash(self.model_dump(mode="json", exclude_defaults=True, exclude=PLACES))
 
 
 Study.model_rebuild()

@@ -81,7 +81,7 @@ class Tuning:
         rates = [trial.spec.training.lr for trial in self.trials]
         index = rates.index(self.rate)
         if self.at_edge:
-            ratio = max(high / low for low, high in pairwise(rates))
+            ratio = _grid_step(rates)
             rate = self.rate * ratio if index else self.rate / ratio
         else:
             sides = self.trials[index - 1], self.trials[index + 1]
@@ -89,6 +89,11 @@ class Tuning:
             upper = (gaps[1], self.merit(sides[1])) > (gaps[0], self.merit(sides[0]))
             rate = math.sqrt(self.rate * sides[upper].spec.training.lr)
         return float(f"{rate:.3g}")  # short, and the same on every machine
+
+
+def _grid_step(rates: Sequence[float]) -> float:
+    """Return the widest ratio between neighbours among some rates, which are in order."""
+    return max(high / low for low, high in pairwise(rates))
 
 
 def tune(
@@ -135,7 +140,7 @@ def tune(
             "Set `rates` in the settings."
         )
     steps = {
-        label: max(high / low for low, high in pairwise(rates))
+        label: _grid_step(rates)
         for label, rates in wanted.items()
         if specs[label].protocol == 2 and len(rates) > 1
     }
