@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
+from adapterbook.methods.targets import check_experts, find_targets
 from adapterbook.methods.wrapping import Wrap
 
 #: The methods that have taken part in a forward pass with gradients since their last step.
@@ -346,6 +347,12 @@ class Method(Driven):
                 "callbacks=[adapterbook.Callback()], or call "
                 "adapterbook.attach(model, optimizer, total_steps) before your loop."
             )
+
+    @classmethod
+    def targets(cls, model: nn.Module, config: Any) -> list[str]:
+        """Name the layers that a config asks for, or refuse those that it cannot adapt."""
+        check_experts(model, config.target_modules, cls.default_targets)
+        return find_targets(model, config.target_modules, cls.default_targets)
 
     @classmethod
     def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:

@@ -40,7 +40,7 @@ from adapterbook.methods.files import (
 from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
 from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
-from adapterbook.methods.targets import check_experts, find_heads, find_targets
+from adapterbook.methods.targets import find_heads
 from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
@@ -166,9 +166,8 @@ class Tuner(BaseTuner):
                 leaves = {key.rpartition(".")[2] for key in modules if key}
                 raise unknown("module to save", name, leaves)
         saved = "|".join(map(re.escape, config.modules_to_save or ()))
-        check_experts(model, config.target_modules, self.method_type.default_targets)
         bases = {}
-        for name in find_targets(model, config.target_modules, self.method_type.default_targets):
+        for name in self.method_type.targets(model, config):
             if saved and re.search(rf"(^|\.)({saved})($|\.)", name):
                 continue
             layer = modules[name]
@@ -241,6 +240,8 @@ class Tuner(BaseTuner):
     @contextmanager
     def _enable_peft_forward_hooks(self, *_: Any, **inputs: Any) -> Iterator[None]:
         """Serve PEFT's ``adapter_names``, which gives each row of a batch its own adapter."""
+        for wrap in self.wraps:  # PEFT comes here before every call
+            wrap.resurface()
         names = inputs.get("adapter_names") or ()
         for name in set(names) - {"__base__"}:
             if name not in self.methods:

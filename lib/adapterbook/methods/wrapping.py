@@ -22,7 +22,8 @@ class Wrap:
     def __init__(
         self, owner: object, name: str, around: Around, keywords: tuple[str, ...] = ()
     ) -> None:
-        self.owner, self.name = owner, name
+        self.owner, self.name, self.keywords = owner, name, keywords
+        self.again: Wrap | None = None
         self.around: Around | None = around
         self.inner = getattr(owner, name)
         self.shadows = name in vars(owner)
@@ -42,9 +43,16 @@ class Wrap:
             return self.around(partial(self.inner, *args), kwargs)
         return self.around(self.inner, dict(zip(self.positional, args, strict=False), **kwargs))
 
+    def resurface(self) -> None:
+        """Wrap the method again if it has been replaced, as by TRL, which then goes around this."""
+        if self.around and not isinstance(vars(self.owner).get(self.name), Wrap):
+            self.again = Wrap(self.owner, self.name, self.around, self.keywords)
+
     def remove(self) -> None:
         """Stop wrapping. Wraps of one method may be removed in any order."""
         self.around = None
+        if self.again is not None:
+            self.again.remove()
         while isinstance(top := vars(self.owner).get(self.name), Wrap) and top.around is None:
             if top.shadows:
                 setattr(self.owner, self.name, top.inner)
