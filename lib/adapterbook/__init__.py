@@ -25,7 +25,9 @@ __all__ = [
     "next_task",
     "prune",
     "remove_task",
+    "routing",
     "shapley_values",
+    "task_weights",
     "training_memory",
 ]
 #: The module of each name that ``adapterbook.methods`` does not export.
@@ -59,6 +61,8 @@ if TYPE_CHECKING:
         fit_means,
         next_task,
         remove_task,
+        routing,
+        task_weights,
     )
     from adapterbook.methods.callback import Callback
 

@@ -199,10 +199,9 @@ def test_the_reference_of_trls_dpo_is_the_policy_as_it_began(method, tmp_path):
         processing_class=base.processor,
         callbacks=[ab.Callback()],
     )
-    if method != "pfd":  # TRL calls the backbone without the labels that PFD needs
-        trainer.train()
-        losses = [entry["loss"] for entry in trainer.state.log_history[:-1]]
-        assert losses[0] == pytest.approx(math.log(2), abs=1e-4)
-        assert losses[-1] < losses[0]
+    trainer.train()
+    losses = [entry["loss"] for entry in trainer.state.log_history[:-1]]
+    assert losses[0] == pytest.approx(math.log(2), abs=1e-4)
+    assert losses[-1] < losses[0]
     model.set_adapter("ref")
     assert_close(model.eval()(ids).logits, expected)

@@ -49,11 +49,37 @@ def test_an_export_is_a_stock_lora_with_the_same_outputs(method, kind, tmp_path)
     assert config_in(tmp_path)["peft_type"] == "LORA"
 
 
-@pytest.mark.parametrize("method", ["lift", "pfd"])
-def test_other_methods_refuse_to_export(method, tmp_path):
-    with pytest.raises(InputError, match="no LoRA form"):
-        ab.export_lora(tiny.adapted(method, "vit"), tmp_path / "out")
+@pytest.mark.parametrize(
+    ("method", "task", "message"),
+    [
+        ("lift", None, "no LoRA form"),
+        ("pfd", None, "one of this model's 2 tasks"),
+        ("pfd", 2, "no task 2"),
+        ("sd_lora", 0, "only PFD by task"),
+    ],
+)
+def test_what_is_not_one_lora_is_refused(method, task, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        ab.export_lora(tiny.adapted(method, "vit", tasks=2), tmp_path / "out", task)
     assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "roberta"])
+@pytest.mark.parametrize(("tasks", "task"), [(1, None), (3, 0), (3, -1)])
+def test_a_task_of_pfd_answers_as_when_its_route_is_forced(kind, tasks, task, tmp_path):
+    ab.export_lora(model := tiny.adapted("pfd", kind, tasks=tasks), tmp_path, task)
+    with ab.routing(model, force=task):
+        expected = logits(model, kind)
+    plain = PeftModel.from_pretrained(tiny.base(kind), tmp_path)
+    assert_close(logits(plain, kind), expected, **CLOSE)
+
+
+def test_a_pfd_head_that_reads_the_mean_of_tokens_is_refused(tmp_path):
+    tiny.train(model := get_peft_model(tiny.base("roberta"), ab.PFDConfig()), "roberta", 3)
+    ab.next_task(model, new_classes=2)
+    tiny.train(model, "roberta", 3, classes=(3, 5))
+    with pytest.raises(InputError, match="mean of a text's tokens"):
+        ab.export_lora(model, tmp_path, task=0)
 
 
 def test_layers_of_unequal_rank_get_one_rank_and_one_alpha(tmp_path):

@@ -109,7 +109,9 @@ def test_a_missing_head_or_a_cut_config_is_refused_by_name(method, tmp_path):
         PeftModel.from_pretrained(tiny.base("vit"), tmp_path)
 
 
-@pytest.mark.parametrize("config", [ab.LiftConfig(), ab.SDLoraConfig(target_modules="all-linear")])
+@pytest.mark.parametrize(
+    "config", [ab.LiftConfig(target_modules="mlp"), ab.SDLoraConfig(target_modules="all-linear")]
+)
 def test_fused_experts_are_not_left_out_in_silence(config):
     size = {"hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 9}
     heads = {"num_attention_heads": 2, "num_key_value_heads": 2, "num_local_experts": 2}

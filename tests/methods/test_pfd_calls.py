@@ -5,6 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+import adapterbook as ab
 import tiny
 from adapterbook.errors import InputError
 from adapterbook.methods.pfd.tasks import routing
@@ -140,9 +141,61 @@ def test_guessed_tokens_are_not_prompt():
     assert_close(*calls)
 
 
-def test_shared_prefixes_and_packed_batches_are_refused():
+def test_a_shared_prefix_is_refused():
     model, ids = pfd("llama"), torch.arange(3, 9)[None]
     with pytest.raises(InputError, match="cached prefix"):
         model.generate(ids, cache=model(ids[:, :3]).cache, max_new_tokens=1)
-    with pytest.raises(InputError, match="instead of packing"):
-        model(ids, position_ids=torch.tensor([[0, 1, 2, 0, 1, 2]]))
+
+
+def packed(inputs, rows):
+    """A padded batch as TRL packs it. Each row ends in two or more tokens of padding."""
+    real, parts = inputs["attention_mask"].bool().view(rows, -1), {}
+    parts["position_ids"] = (inputs["attention_mask"].cumsum(1) - 1, torch.arange(40))
+    parts["input_ids"] = (inputs["input_ids"], torch.zeros(40).long())
+    parts["labels"] = (inputs["labels"], torch.full((40,), -100))
+    width = real.sum(1).max() + 2
+    return {
+        name: torch.stack(
+            [
+                torch.cat([row[own], pad])[:width]
+                for row, own in zip(values.view(rows, -1), real, strict=True)
+            ]
+        )
+        for name, (values, pad) in parts.items()
+    } | {"use_cache": False}
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("features", ["adapted", "base"])
+def test_packed_rows_train_as_a_padded_batch_does(rows, features):
+    inputs, found = tiny.batch("llama"), []
+    inputs["labels"][1, 3:5] = inputs["input_ids"][1, 3:5]  # a shorter prompt
+    for batch in (inputs, packed(inputs, rows)):
+        model = pfd("llama", features=features)
+        model.gradient_checkpointing_enable()
+        with routing(model) as calls:
+            gradients = tiny.gradients(model, batch)
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        found.append((calls, gradients, model.state_dict()))
+    assert_close(*found, atol=1e-4, rtol=1e-4)
+
+
+def test_packed_rows_without_prompts_are_refused():
+    inputs = packed(tiny.batch("llama"), 1)
+    inputs["labels"] = inputs["input_ids"].masked_fill(inputs["position_ids"] == 0, -100)
+    with pytest.raises(InputError, match="empty prompt"):
+        pfd("llama")(**inputs)
+    with pytest.raises(InputError, match="Pad them"):
+        pfd("roberta")(inputs["input_ids"], position_ids=inputs["position_ids"])
+
+
+@pytest.mark.parametrize("kind", ["vit", "t5", "llama"])
+def test_task_weights_name_the_task_of_each_prompt(kind):
+    model = pfd(kind, top_k=1).train()
+    before = tiny.snapshot(model)
+    for task in range(3):
+        weights = ab.task_weights(model, tiny.batch(kind, seed=9, task=task))
+        assert weights.argmax(1).tolist() == [task] * 4
+        assert_close(weights.sum(1), torch.ones(4))
+    assert model.training
+    assert_same(model.state_dict(), before)

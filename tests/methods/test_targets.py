@@ -69,5 +69,14 @@ def test_part_of_a_fused_layer_is_refused():
         grouped = tf.Phi3ForCausalLM(tf.Phi3Config(num_hidden_layers=1, num_key_value_heads=8))
     for model, fused in ((tiny.base("gpt2"), "c_attn"), (grouped, "qkv_proj")):
         for names in (["query", "value"], ["q_proj", "v_proj"]):
-            with pytest.raises(InputError, match=f"Target '{fused}' to adapt all three"):
+            with pytest.raises(InputError, match=f"Target '{fused}' to adapt them all"):
                 find_targets(model, names)
+
+
+def test_latent_attention_has_defaults_and_layers_that_never_run_are_no_targets():
+    with torch.device("meta"):
+        latent = tf.DeepseekV3Model(tf.DeepseekV3Config(num_hidden_layers=1))
+        wavlm = tf.WavLMModel(tf.WavLMConfig(num_hidden_layers=1, mask_time_prob=0.0))
+    assert find_targets(latent) == ["layers.0.self_attn.q_b_proj", "layers.0.self_attn.kv_b_proj"]
+    with pytest.raises(InputError, match="choosing from: intermediate_dense, output_dense, proj"):
+        find_targets(wavlm)

@@ -22,6 +22,7 @@ from adapterbook.methods.bridge import register
 from adapterbook.methods.options import Count, Index, NonNegative, PositiveShare
 from adapterbook.methods.pfd import PFDUpdate
 from adapterbook.methods.pfd import calls as pfd_calls
+from adapterbook.methods.pfd.layout import prompt_reader
 from adapterbook.methods.wrapping import Wrap
 
 
@@ -119,7 +120,7 @@ class Sapt(Blocks):
 
 
 def _embedding(model: nn.Module) -> nn.Embedding:
-    found = getattr(pfd_calls.prompt_reader(model), "get_input_embeddings", lambda: None)()
+    found = getattr(prompt_reader(model), "get_input_embeddings", lambda: None)()
     if not isinstance(found, nn.Embedding):
         raise InputError("SAPT routes by a prompt's tokens, so it needs a model that reads text.")
     return found

@@ -351,7 +351,7 @@ class Method(Driven):
     @classmethod
     def targets(cls, model: nn.Module, config: Any) -> list[str]:
         """Name the layers that a config asks for, or refuse those that it cannot adapt."""
-        check_experts(model, config.target_modules, cls.default_targets)
+        check_experts(model, config.target_modules)
         return find_targets(model, config.target_modules, cls.default_targets)
 
     @classmethod

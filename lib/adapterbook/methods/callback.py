@@ -9,9 +9,11 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 from transformers.trainer_callback import TrainerCallback
 
+from adapterbook.errors import InputError
 from adapterbook.methods.base import distributed, generator
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.coto import CoTo, remove_gates
+from adapterbook.methods.pfd import PFD
 from adapterbook.methods.stepping import Attachment, attach, check_whole, progress_of, unwrapped
 
 
@@ -43,6 +45,7 @@ class Callback(TrainerCallback):
             remove_gates(model)
             return
         check_whole(bool(args.n_gpu > 1 or args.fsdp or args.deepspeed))
+        _check_packing(model, args)
         if isinstance(coto, CoTo) and coto.seed is None:
             coto = replace(coto, seed=args.seed)
         if state.global_step == 0:  # a Trainer that trains again keeps its optimiser
@@ -71,6 +74,15 @@ class Callback(TrainerCallback):
             head.finish()
             if head.start:  # in train mode it would go on leaving out the old classes
                 kwargs["model"].eval()
+
+
+def _check_packing(model: Any, args: Any) -> None:
+    cuts = getattr(args, "packing", False) and args.packing_strategy != "bfd"
+    if cuts and isinstance(method_of(model), PFD):
+        raise InputError(
+            f"packing_strategy={args.packing_strategy!r} cuts answers off from their prompts, by "
+            "which PFD routes them. Use packing_strategy='bfd'."
+        )
 
 
 def _head(model: Any) -> Any:

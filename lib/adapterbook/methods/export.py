@@ -28,6 +28,8 @@ from adapterbook.methods.files import (
     within,
 )
 from adapterbook.methods.heads import GrowingLinear
+from adapterbook.methods.pfd import PFD
+from adapterbook.methods.pfd.tasks import task_factors
 from adapterbook.methods.targets import find_heads
 
 _CONFIG_FILE, _LABELS_FILE = "adapter_config.json", "labels.json"
@@ -36,33 +38,39 @@ _MARK = "adapterbook_export"
 
 
 @torch.no_grad()
-def export_lora(model: nn.Module, path: str | os.PathLike[str]) -> None:
-    """Save the active AdaMSS or SD-LoRA adapter as a LoRA that PEFT loads without this package.
+def export_lora(model: nn.Module, path: str | os.PathLike[str], task: int | None = None) -> None:
+    """Save the active adapter as a LoRA that PEFT loads without this package.
 
     It has one rank and one alpha, and brings whatever else a fresh base model would lack, such as
     a head or the embeddings of added tokens. A classifier's class names go to ``labels.json``.
     The outputs are the same, but it cannot go on training as the original method.
 
     Args:
-        model: An AdaMSS or SD-LoRA model.
+        model: An AdaMSS, SD-LoRA or PFD model.
         path: The folder to write. An earlier export in it is replaced, and no other file.
+        task: Which task of a PFD model to export, if it has several. The LoRA answers as the
+            model does under ``routing(model, force=task)``.
     """
     method = method_of(model)
     if method is None:
-        raise InputError("export_lora needs a model made with AdaMSSConfig or SDLoraConfig.")
+        raise InputError(
+            "export_lora needs a model made with AdaMSSConfig, SDLoraConfig or PFDConfig."
+        )
+    if task is not None and not isinstance(method, PFD):
+        raise InputError(f"{method.title} exports whole, and only PFD by task. Leave task out.")
     if method.head is not None:
         method.head.refresh()
     with _unmerged(model):
-        config, tensors = _as_lora(method)
+        config, tensors = _as_lora(method, task)
     try:
         _write(Path(path), config, tensors, _class_names(method.model))
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot export to {path} ({error}). Name another folder.") from error
 
 
-def _as_lora(method: Any) -> tuple[LoraConfig, dict[str, Tensor]]:
+def _as_lora(method: Any, task: int | None) -> tuple[LoraConfig, dict[str, Tensor]]:
     base, targets = method.model, list(method.updates)
-    tensors, biases, rank = _factors(method)
+    tensors, biases, rank = _factors(method, task)
     saved = saved_modules(base)
     for name, module in saved.items():
         tensors |= _head_state(module, name)
@@ -110,9 +118,12 @@ def _unmerged(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def _factors(method: Any) -> tuple[dict[str, Tensor], dict[str, Tensor], int]:
+def _factors(method: Any, task: int | None) -> tuple[dict[str, Tensor], dict[str, Tensor], int]:
     """Return the factors, padded with zeros to one rank, the changes to biases, and that rank."""
-    found = {name: update.factors() for name, update in method.updates.items()}
+    if isinstance(method, PFD):
+        found = task_factors(method, task)
+    else:
+        found = {name: update.factors() for name, update in method.updates.items()}
     rank, tensors = max(len(down) for down, _, _ in found.values()), {}
     for name, (down, up, _) in found.items():
         tensors[f"{name}.lora_A.weight"] = F.pad(down, (0, 0, 0, rank - len(down)))

@@ -9,11 +9,12 @@ from transformers.pytorch_utils import Conv1D
 from adapterbook.errors import InputError, unknown
 
 _PROJECTIONS = {
-    "query": {"q", "q_proj", "q_lin", "q_attn", "query", "query_proj", "to_q", "wq"},
-    "key": {"k", "k_proj", "k_lin", "key", "key_proj", "to_k", "wk"},
-    "value": {"v", "v_proj", "v_lin", "value", "value_proj", "to_v", "wv"},
+    "query": {"q", "q_proj", "q_lin", "query", "query_proj", "to_q", "wq", "linear_q"}
+    | {"q_attn", "q_b_proj"},
+    "key": {"k", "k_proj", "k_lin", "key", "key_proj", "to_k", "wk", "linear_k"},
+    "value": {"v", "v_proj", "v_lin", "value", "value_proj", "to_v", "wv", "linear_v"},
 }
-_FUSED = {"c_attn", "in_proj", "qkv", "qkv_proj", "query_key_value", "Wqkv"}
+_FUSED = {"c_attn", "in_proj", "qkv", "qkv_proj", "query_key_value", "Wqkv", "kv_b_proj"}
 _HEADS = {"classifier", "pre_classifier", "score", "classification_head", "qa_outputs"}
 _EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
 ROLES = (*_PROJECTIONS, "attention", "mlp")
@@ -43,12 +44,13 @@ def output_layer(model: nn.Module) -> nn.Module | None:
     return getattr(model, "get_output_embeddings", lambda: None)()
 
 
-def check_experts(
-    model: nn.Module, names: str | Iterable[str] | None, default: Iterable[str] = ()
-) -> None:
+def _fused_experts(model: nn.Module) -> list[str]:
+    return [name for name, p in model.named_parameters() if p.ndim == 3 and "expert" in name]
+
+
+def check_experts(model: nn.Module, names: str | Iterable[str] | None) -> None:
     """Refuse targets that ask for MLPs where those are fused experts, which would be left out."""
-    fused = [n for n, p in model.named_parameters() if p.ndim == 3 and "expert" in n]
-    words = default if names is None else [names] if isinstance(names, str) else names
+    fused, words = _fused_experts(model), [names] if isinstance(names, str) else names or ()
     layers = [f"{name.rpartition('.')[0]}.0.{leaf}" for name in fused for leaf in _EXPERT_LAYERS]
     for word in words if fused else ():
         matches = isinstance(names, str) and any(re.fullmatch(word, layer) for layer in layers)
@@ -73,13 +75,19 @@ def find_targets(
             ``value``, ``attention`` (all four projections) and ``mlp``. A single string may also
             be ``all-linear`` or a regular expression.
         default: The roles to use when ``names`` is ``None``. Where query, key and value are one
-            fused layer, as in GPT-2, the default takes that whole layer.
+            fused layer, as in GPT-2, the default takes that whole layer. It leaves out MLPs where
+            those are fused experts.
 
     Raises:
         InputError: If a name matches nothing, or asks for a part of a fused layer.
     """
     layers = _linear_layers(model)
+    for name in layers.keys() - set(names if isinstance(names, list | set) else ()):
+        # WavLM's attention reads its layers' weights, so an adapter on them would never run.
+        if hasattr(model.get_submodule(name.rpartition(".")[0]), "torch_multi_head_self_attention"):
+            del layers[name]
     if names is None:
+        default = [role for role in default if role != "mlp" or not _fused_experts(model)]
         found = {name for role in default for name in layers if _has_role(name, role, fused=True)}
     elif names == "all-linear":
         output = output_layer(model)
@@ -124,8 +132,8 @@ def _matches(word: str, layers: list[str], pattern: bool) -> list[str]:
     fused = [name for name in layers if _leaf(name) in _FUSED]
     if fused and any(word in names for names in _PROJECTIONS.values()):
         raise InputError(
-            f"{word!r} cannot be adapted alone: this model fuses query, key and value in one "
-            f"layer. Target {_leaf(fused[0])!r} to adapt all three."
+            f"{word!r} cannot be adapted alone: this model fuses it with other projections in one "
+            f"layer. Target {_leaf(fused[0])!r} to adapt them all."
         )
     roles = [role for role in ROLES if any(_has_role(name, role) for name in layers)]
     raise unknown("target module", word, {*map(_leaf, layers), *roles})

@@ -29,9 +29,8 @@ from adapterbook.methods.base import (
 )
 from adapterbook.methods.bridge import AdapterConfig, register
 from adapterbook.methods.options import Count, Index, NonNegative, Positive, PositiveShare
-from adapterbook.methods.pfd import calls
+from adapterbook.methods.pfd import calls, layout
 from adapterbook.methods.pfd.noise import cover, mark_prompts, uncover
-from adapterbook.methods.targets import block_of
 from adapterbook.methods.wrapping import Wrap
 
 
@@ -213,15 +212,12 @@ class PFDUpdate(Update):
                 self._offer(y, features, call)
         if call.base_only:
             return y
-        x = x.to(self.A.dtype)
         if self.name not in call.gates:
             gate = call.route_of(self.source).to(self.scales) * self.scales
             rows = len(self.old_A) + len(self.A)
             call.gates[self.name] = gate.repeat_interleave(self.ranks, dim=1, output_size=rows)
-        gate = calls.spread(call.gates[self.name], len(x))  # (batch, q)
-        gate = gate.view(len(x), *[1] * (x.ndim - 2), -1)
         down, up = torch.cat([self.old_A, self.A]), torch.cat([self.old_B, B], dim=1)
-        hidden = F.linear(x, down) * gate
+        hidden = F.linear(x.to(down.dtype), down) * call.beside(call.gates[self.name], x)
         if self.method.config.detach_old:
             old = len(self.old_A)
             hidden = torch.cat([hidden[..., :old].detach(), hidden[..., old:]], dim=-1)
@@ -260,7 +256,7 @@ class PFDUpdate(Update):
             raise InputError(f"{self.name} has no means. Route in the layers used in training.")
         means, variances, known = self.means, self.variances, self.counts > 0
         noise = self.noise.clone()
-        if call.learning:
+        if call.training:
             # An example joins the open task's mean before it is routed, but its batch-mates join
             # only when the step ends. So accumulation and the number of ranks change nothing.
             means, variances = (m.repeat(len(features), 1, 1) for m in (means, variances))
@@ -270,7 +266,7 @@ class PFDUpdate(Update):
             if variances.numel():
                 variances[:, -1] = (1 - share) * (variances[:, -1] + share * gap**2)
         known[-1] &= not self.method.closed_only
-        known[-1] |= call.learning | ~known.any()
+        known[-1] |= call.training | ~known.any()
         scores = similarity(config.similarity, features[:, None], means, variances, noise)
         if self.method.force is not None:
             return self.method.force(scores)
@@ -316,7 +312,7 @@ class PFD(Method):
 
     def __init__(self, config: PFDConfig, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         super().__init__(config, model, bases)
-        for name, source in _sources(model, list(bases), config.layers).items():
+        for name, source in layout.sources(model, list(bases), config).items():
             update = self.updates[name]
             update.source = source
             update.set_blocks([update.fresh_block(config, config.r)])
@@ -332,6 +328,10 @@ class PFD(Method):
         self.secret: dict[str, Any] = {}
         has_tokens = any(isinstance(module, nn.Embedding) for module in model.modules())
         self.reads_text = has_tokens or getattr(model, "main_input_name", "") != "pixel_values"
+
+    @classmethod
+    def targets(cls, model: nn.Module, config: Any) -> list[str]:
+        return layout.routable(model, super().targets(model, config), config.target_modules)
 
     @classmethod
     def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
@@ -405,29 +405,6 @@ class PFD(Method):
     def stats(self) -> dict[str, float]:
         shares = [float(share) for share in self.shares.values()]
         return {"own_block_share": sum(shares) / len(shares)} if shares else {}
-
-
-def _sources(model: nn.Module, names: list[str], layers: list[int] | None) -> dict[str, str]:
-    """Give each layer the one whose weights it uses: query from query, value from value."""
-    reader = calls.prompt_reader(model)
-    path = next(name for name, module in model.named_modules() if module is reader)
-    reading = [name for name in names if not path or name.startswith(f"{path}.")]
-    blocks = list(dict.fromkeys(map(block_of, reading)))
-    if layers is not None and (0 not in layers or max(layers) >= len(blocks)):
-        raise InputError(f"layers must include 0 and stay below {len(blocks)}, not {layers}.")
-    sources: dict[str, str] = {}
-    latest: dict[str, str] = {}
-    for name in [*reading, *(name for name in names if name not in reading)]:
-        role, leaf = name.removeprefix(block_of(name)), name.rpartition(".")[2]
-        if name in reading and (layers is None or blocks.index(block_of(name)) in layers):
-            latest[role] = latest[leaf] = name
-        elif role not in latest and leaf not in latest:
-            raise InputError(
-                f"{name} takes its weights from a {leaf!r} layer that reads the prompt, but no "
-                "such layer routes. Add one to target_modules."
-            )
-        sources[name] = latest.get(role) or latest[leaf]
-    return sources
 
 
 register("PFD", PFDConfig, PFD)

@@ -1,4 +1,4 @@
-"""PFD's state during one call: where the prompt ends, and the routes worked out from it.
+"""PFD's state during one call: its prompts, and the routes worked out from them.
 
 Routes are computed once, from the prompt. They then follow the call wherever it goes on: through
 the steps of ``generate``, with a cache or an encoder's output, and into recomputed checkpoints.
@@ -7,17 +7,19 @@ the steps of ``generate``, with a cache or an encoder's output, and into recompu
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers.cache_utils import Cache
 
 from adapterbook.errors import InputError
 from adapterbook.methods.base import precise
+from adapterbook.methods.pfd.layout import over_frames, prompt_reader, text_tower
+from adapterbook.methods.pfd.prompts import Packing, prompt_mask, unpack
 from adapterbook.methods.wrapping import Wrap
 
 _CURRENT: ContextVar["Call | None"] = ContextVar("pfd_call", default=None)
@@ -36,8 +38,12 @@ class Call:
     learning: bool
     routes: dict[str, Tensor] = field(default_factory=dict)
     gates: dict[str, Tensor] = field(default_factory=dict)
+    #: Whether it is routed as in training. A reference model is too, though it learns nothing.
+    training: bool = False
+    packing: Packing | None = None
     #: How many tokens ``generate`` was given. Its first pass may hold guessed ones after them.
     length: int | None = None
+    #: How many rows the model was given.
     batch: int | None = None
     base_only: bool = False
     #: Its tokens or their embeddings, and by layer the features and spread that await a gradient.
@@ -48,10 +54,17 @@ class Call:
 
     def pool(self, y: Tensor, name: str, largest: bool = False) -> Tensor:
         """Average a layer's output over each example's prompt, or take its ``largest`` values."""
-        y = precise(y).reshape(len(y), -1, y.shape[-1])[:, : self.length]
-        mask = None if self.mask is None else self.mask[:, : self.length]
-        too_short = max(self.length or 0, 0 if mask is None else mask.shape[1]) > y.shape[1]
-        if too_short or self.batch not in (None, len(y)):
+        if y.ndim == 2 and len(y) == self.batch and self.packing is None:
+            return precise(y)  # the model has pooled it
+        # Flattened tokens, and the windows of an image, lie example by example.
+        folds = self.batch and not len(y) % self.batch and (y.ndim == 2 or self.tokens is None)
+        y = y.reshape(self.batch if self.batch and folds else len(y), -1, y.shape[-1])
+        strange = self.batch not in (None, len(y))
+        if self.packing is not None and not strange:
+            y = self.packing.prompts(y)
+        y, mask = precise(y)[:, : self.length], self.mask
+        mask = None if mask is None else mask[:, : self.length]
+        if strange or max(self.length or 0, 0 if mask is None else mask.shape[1]) > y.shape[1]:
             raise InputError(
                 f"{name} does not see each example's whole prompt at once, which PFD needs. "
                 "Leave it out of target_modules, and do not feed the prompt in chunks."
@@ -63,6 +76,12 @@ class Call:
         if largest:
             return y.masked_fill(~mask, -torch.inf).amax(1)
         return torch.where(mask, y, 0).sum(1) / mask.sum(1)
+
+    def beside(self, gates: Tensor, x: Tensor) -> Tensor:
+        """Lay ``(examples, q)`` gates out so that each token of ``x`` meets its example's."""
+        if self.packing is not None:
+            return gates[self.packing.owners.to(gates.device)].view(*x.shape[:-1], -1)
+        return spread(gates, len(x)).view(len(x), *[1] * (x.ndim - 2), -1)
 
     def route_of(self, name: str) -> Tensor:
         """Return the weights of a layer that has already read the prompt."""
@@ -97,13 +116,6 @@ def spread(rows: Tensor, batch: int) -> Tensor:
     return rows if len(rows) == batch else rows.repeat_interleave(batch // len(rows), dim=0)
 
 
-def prompt_reader(model: Any) -> nn.Module:
-    """Return the part of a model that reads the prompt: its encoder, or else its backbone."""
-    if getattr(getattr(model, "config", None), "is_encoder_decoder", False):
-        return model.get_encoder()
-    return getattr(model, "base_model", model)
-
-
 class Calls:
     """Opens a :class:`Call` at whichever way into the model comes first."""
 
@@ -119,6 +131,12 @@ class Calls:
         ]
         if generates:
             self.wraps.append(Wrap(model, "generate", self._generate, keywords))
+        if (tower := text_tower(model)) is not prompt_reader(model):
+            self.wraps.append(Wrap(tower, "forward", self._forward, keywords))
+        for name, module in model.named_modules():
+            if getattr(module, "share_att_key", False):
+                by_route = partial(_by_route, f"{name}.")
+                self.wraps.append(Wrap(module, "disentangled_attention_bias", by_route))
 
     def _generate(self, generate: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         with self._call(inputs, generating=True):
@@ -141,10 +159,13 @@ class Calls:
             return output
 
     def _see_prompt(self, call: Call, forward: Callable[..., Any], inputs: dict[str, Any]) -> None:
-        tokens = [inputs.get(name) for name in ("input_ids", "inputs_embeds", "pixel_values")]
-        call.batch = next((len(tensor) for tensor in tokens if tensor is not None), None)
+        given = _first(inputs, "input_ids", "inputs_embeds", "pixel_values")
+        call.batch = None if given is None else len(given)
+        if call.tokens is not None and call.tokens.ndim > 2 and not self.causal:
+            call.tokens = _first(inputs, "inputs_embeds", "input_ids")  # choices are now rows
         if call.mask is None:  # `generate` may have inferred one from the padding
-            call.mask = _prompt_mask(None, inputs.get("attention_mask"), None)
+            call.mask = prompt_mask(None, inputs.get("attention_mask"), None)
+        call.mask = over_frames(prompt_reader(self.model), call.mask)
         if call.method.config.features == "base":
             uncached = {k: v for k, v in inputs.items() if not isinstance(v, Cache)}
             call.base_only = True
@@ -168,9 +189,8 @@ class Calls:
             method.log.append(call.routes)
 
     def _open(self, method: Any, inputs: dict[str, Any], given: Any, generating: bool) -> Call:
-        tokens = [inputs.get(name) for name in ("inputs_embeds", "input_ids", "inputs")]
-        lengths = (tensor.shape[1] for tensor in tokens if tensor is not None)
-        length = next(lengths, None) if generating and self.causal else None
+        tokens = _first(inputs, "inputs_embeds", "input_ids", "inputs")
+        length = tokens.shape[1] if tokens is not None and generating and self.causal else None
         filled = [cache for cache in _caches(inputs) if cache.get_seq_length() > 0]
         if carriers := [*_hidden(inputs.get("encoder_outputs")), *filled]:
             routes = next((getattr(c, _TAG) for c in carriers if hasattr(c, _TAG)), None)
@@ -193,13 +213,24 @@ class Calls:
                 "labels that are -100 on the prompt, or a prompt_mask that is 1 on it. (Trainer "
                 "withholds labels under label smoothing or a custom loss.)"
             )
-        positions, attention = inputs.get("position_ids"), inputs.get("attention_mask")
-        if attention is None and positions is not None and (positions[..., 1:] == 0).any():
-            raise InputError("PFD routes each example apart, so pad a batch instead of packing it.")
         if method.routers:
             method.check_means(learning)
-        mask, text = _prompt_mask(given, attention, labels), (t for t in tokens if t is not None)
-        return Call(method, mask, learning, length=length, tokens=next(text, None))
+        call = Call(method, None, learning, length=length, tokens=tokens)
+        scores_answers = self.model.training and not generating and labels is not None
+        call.training = learning or scores_answers
+        positions, attention = inputs.get("position_ids"), inputs.get("attention_mask")
+        if attention is None and positions is not None and (positions[..., 1:] == 0).any():
+            if not self.causal or generating or tokens is None:
+                raise InputError(
+                    "PFD takes packed rows only to train or score a decoder. Pad them."
+                )
+            starts = positions.reshape(-1, *positions.shape[-2:])[0].expand(tokens.shape[:2]) == 0
+            starts[:, 0] = True
+            call.mask, call.packing = unpack(starts, given, labels)
+            call.tokens = call.packing.prompts(tokens)
+        elif self.causal or given is not None or getattr(attention, "ndim", 2) == 2:
+            call.mask = prompt_mask(given, attention, labels)
+        return call
 
     @contextmanager
     def _binding_checkpoints(self, call: Call) -> Iterator[None]:
@@ -228,6 +259,27 @@ def _checkpoint_in(call: Call, checkpoint: Any, run: Any, *args: Any, **kwargs: 
     return checkpoint(_serving(call)(run), *args, **kwargs)
 
 
+def _by_route(prefix: str, bias: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
+    """Have DeBERTa project its one table of positions anew for each run of equal routes."""
+    call = _CURRENT.get()
+    gates = {n: g for n, g in call.gates.items() if n.startswith(prefix)} if call else {}
+    if call is None or not gates:
+        return bias(**inputs)
+    joined = torch.cat(list(gates.values()), dim=1)
+    heads, parts, start = len(inputs["query_layer"]) // len(joined), [], 0
+    for count in joined.unique_consecutive(dim=0, return_counts=True)[1].tolist():
+        rows = slice(start * heads, (start + count) * heads)
+        own = {name: inputs[name][rows] for name in ("query_layer", "key_layer")}
+        with _serving(replace(call, gates={n: g[start, None] for n, g in gates.items()})):
+            parts.append(bias(**inputs | own))
+        start += count
+    return torch.cat(parts)
+
+
+def _first(inputs: dict[str, Any], *names: str) -> Tensor | None:
+    return next((inputs[name] for name in names if inputs.get(name) is not None), None)
+
+
 def _parts(bundle: Any) -> list[Any]:
     """The values in a model's inputs or outputs."""
     if isinstance(bundle, Mapping):
@@ -241,24 +293,3 @@ def _hidden(output: Any) -> list[Tensor]:
 
 def _caches(bundle: Any) -> list[Any]:
     return [part for part in _parts(bundle) if isinstance(part, Cache)]
-
-
-def _prompt_mask(given: Any, attention: Any, labels: Tensor | None) -> Tensor | None:
-    """Mark the real tokens that come before the answer."""
-    if not (isinstance(attention, Tensor) and attention.ndim == 2):
-        if attention is not None and given is None:
-            raise InputError("PFD cannot read padding from this attention mask. Pass prompt_mask.")
-        attention = None
-    if given is None and labels is not None:
-        given = (labels != -100).cumsum(1) == 0
-    if given is None and attention is None:
-        return None
-    mask = torch.as_tensor(attention if given is None else given).bool()
-    if attention is not None:
-        mask = mask.to(attention.device) & attention[:, : mask.shape[1]].bool()
-    if not mask.any(1).all():
-        raise InputError(
-            "An example has an empty prompt, so PFD has nothing to route by. Set its labels to "
-            "-100 on the prompt, or pass a prompt_mask."
-        )
-    return mask

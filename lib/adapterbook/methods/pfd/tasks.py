@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields
 from functools import partial
+from numbers import Integral
 from typing import Any, Literal
 
 import torch
@@ -22,11 +23,12 @@ from adapterbook.methods.heads import FAR
 from adapterbook.methods.means_head import REMOVED, SHARED, MeansHead, read_names
 from adapterbook.methods.options import check
 from adapterbook.methods.pfd import PFD, Block, PFDConfig, PFDUpdate, split_blocks
-from adapterbook.methods.pfd.calls import prompt_reader
+from adapterbook.methods.pfd.layout import prompt_reader
 from adapterbook.methods.targets import find_heads
 from adapterbook.methods.tasks import Batches, refit
 
-_PROMPT = ("input_ids", "inputs_embeds", "input_features", "attention_mask", "prompt_mask")
+_PROMPT = {"input_ids", "inputs_embeds", "input_features", "input_values", "pixel_values"}
+_PROMPT |= {"attention_mask", "prompt_mask"}
 #: The options with which a LoRA's layers still add just ``scale * B A x``.
 _PLAIN = {field.name for field in fields(PeftConfig)} | {
     *("r", "lora_alpha", "use_rslora", "lora_dropout", "init_lora_weights", "fan_in_fan_out"),
@@ -249,20 +251,24 @@ def _refit(pfd: PFD, model: nn.Module, batches: Batches, task: int) -> None:
         head.take(sample)
 
 
+def _read(pfd: PFD, model: nn.Module, batch: Mapping[str, Any]) -> None:
+    """Run as much of the model as routing takes. An encoder's decoder keeps no means."""
+    if getattr(getattr(pfd.model, "config", None), "is_encoder_decoder", False):
+        model, batch = prompt_reader(pfd.model), {k: v for k, v in batch.items() if k in _PROMPT}
+    device = pfd.first.A.device
+    model(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()})
+
+
 @torch.no_grad()
 def _fit_routes(pfd: PFD, model: nn.Module, batches: Batches, task: int) -> None:
     """Replace the means by which a task is routed, by those of one pass in eval mode."""
     pfd.drop_pending()
-    device = pfd.first.A.device
-    reads_all = not getattr(getattr(pfd.model, "config", None), "is_encoder_decoder", False)
-    read = model if reads_all else prompt_reader(pfd.model)  # a decoder keeps no means
     pfd.collecting = True
     try:
         # A block that has no means yet cannot be found by them.
         with evaluating(model), routing(model, None if pfd.routers[0].counts[task] else task):
             for batch in batches:
-                wanted = {k: v for k, v in batch.items() if reads_all or k in _PROMPT}
-                read(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in wanted.items()})
+                _read(pfd, model, batch)
         if not any(features.isfinite().all(1).any() for features in pfd.routers[0].pending):
             raise InputError("fit_means saw no data. Pass finite batches, with the adapter on.")
         for router in pfd.routers:
@@ -274,22 +280,45 @@ def _fit_routes(pfd: PFD, model: nn.Module, batches: Batches, task: int) -> None
         pfd.drop_pending()
 
 
+@torch.no_grad()
+def task_weights(model: nn.Module, prompts: Mapping[str, Any]) -> Tensor:
+    """Return the weight that a PFD model gives each task for each prompt, as it would to answer.
+
+    Each layer routes for itself, and this is their mean: at ``top_k=1``, the share of the layers
+    that chose the task. :func:`routing` gives every layer's own.
+
+    Args:
+        model: A PFD model.
+        prompts: A batch of the model's inputs, as for ``generate``.
+
+    Returns:
+        A ``(prompts, tasks)`` tensor whose rows add up to 1.
+    """
+    pfd = pfd_of(model)
+    with evaluating(model), routing(model) as calls:
+        _read(pfd, model, prompts)
+    if not calls:
+        raise InputError("The adapter is disabled, so nothing was routed. Enable it first.")
+    return torch.stack([weights.cpu() for weights in calls[0].values()]).mean(0)
+
+
 @contextmanager
 def routing(
     model: nn.Module, force: Literal["uniform", "random"] | int | None = None
 ) -> Iterator[list[dict[str, Tensor]]]:
-    """Record a PFD model's routes, and optionally replace them by a control.
+    """Record a PFD model's routes within a ``with`` block, and optionally force them.
 
     Args:
         model: A PFD model.
-        force: Weigh all blocks alike, pick one at random in each layer, or use this task's block.
+        force: The number of the task whose block every input is to use. As controls,
+            ``"uniform"`` weighs all blocks alike, and ``"random"`` draws one in each layer.
 
     Yields:
         A list to which each call adds its ``(batch, tasks)`` weights, by routing layer.
     """
     pfd = pfd_of(model)
-    if isinstance(force, int):
-        force = _index(pfd, force)
+    if isinstance(force, Integral):
+        force = _index(pfd, int(force))
     else:
         check("force", force, Literal["uniform", "random"] | None)
     before = pfd.force, pfd.log
@@ -308,6 +337,22 @@ def _forced(force: str | int, stream: torch.Generator, scores: Tensor) -> Tensor
         return torch.full_like(scores, 1 / tasks)
     drawn = torch.randint(tasks, (batch,), generator=stream)
     return F.one_hot(drawn.fill_(force) if isinstance(force, int) else drawn, tasks).to(scores)
+
+
+def task_factors(pfd: PFD, task: int | None) -> dict[str, tuple[Tensor, Tensor, Tensor | None]]:
+    """Return one task's block in each layer, as :meth:`~.Update.factors` would."""
+    if task is None and (count := len(pfd.first.ranks)) > 1:
+        raise InputError(f"A LoRA holds one of this model's {count} tasks. Say which, with task=.")
+    task, output = _index(pfd, task or 0), pfd.head.output
+    model: Any = pfd.model
+    by_means = output is not None and output.fitted.numel()
+    if by_means and model.main_input_name == "input_ids" and not model.config.is_encoder_decoder:
+        raise InputError(
+            "This head reads the mean of a text's tokens, which a plain model's head cannot. "
+            "Export a task that was trained alone, or train with PFDConfig(head='random')."
+        )
+    blocks = {name: update.blocks()[task] for name, update in pfd.updates.items()}
+    return {name: (block.A, block.B * block.scale, None) for name, block in blocks.items()}
 
 
 def pfd_of(model: nn.Module) -> PFD:
