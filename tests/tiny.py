@@ -2,7 +2,7 @@
 
 import torch
 import transformers as tf
-from peft import get_peft_model
+from peft import LoraConfig, get_peft_model
 
 import adapterbook as ab
 from adapterbook.methods.bridge import method_of
@@ -15,6 +15,8 @@ CONFIGS = {
     "sd_lora": lambda **kw: ab.SDLoraConfig(**{"r": 2, **kw}),
     "pfd": lambda **kw: ab.PFDConfig(**{"r": 2, "lora_alpha": 4, "top_k": 2, **kw}),
 }
+#: All five methods. CoTo trains a LoRA, under the gates that ``gates`` gives.
+FIVE = {"coto": lambda **kw: LoraConfig(**{"r": 2, **kw}), **CONFIGS}
 CONTINUAL = ["sd_lora", "pfd"]
 VOCAB = 40
 
@@ -83,6 +85,10 @@ def adapted(method, kind, tasks=1, dtype=torch.float32, **options):
         if method == "pfd":
             ab.fit_means(model, [batch(kind, seed=task, size=8, task=task)])
     return model.eval()
+
+
+def gates(method):
+    return ab.CoTo() if method == "coto" else None
 
 
 def disturb(model, seed=0, size=0.2):

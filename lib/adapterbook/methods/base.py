@@ -11,19 +11,14 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
+from adapterbook.methods.weights import matrix
 from adapterbook.methods.wrapping import Wrap
 
 #: The methods that have taken part in a forward pass with gradients since their last step.
 IN_TRAINING: "WeakSet[Driven]" = WeakSet()
 HALF = (torch.float16, torch.bfloat16)
-
-
-def matrix(layer: Any) -> Tensor:
-    """Return a layer's weight as ``(out, in)``, the transpose of how Conv1D stores it."""
-    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def precise(tensor: Tensor) -> Tensor:
@@ -34,6 +29,17 @@ def precise(tensor: Tensor) -> Tensor:
 def at_least_float32(move: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """Make a module's ``to`` change the device alone, where it would also halve the precision."""
     return lambda tensor: tensor.to(new.device) if (new := move(tensor)).dtype in HALF else new
+
+
+class Unhalved(nn.Parameter):
+    """A parameter that stays in float32 when its ``data`` is set to a half-precision copy.
+
+    TRL does that to whatever trains on a quantised base. It would round LIFT's steps away.
+    """
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name == "data" and value.dtype in HALF):
+            super().__setattr__(name, value)
 
 
 @contextmanager
@@ -181,7 +187,8 @@ class Resizable(nn.Module):
         """Replace a parameter, marking the old one so that an optimiser that holds it is caught."""
         if (old := getattr(self, name, None)) is not None:
             old.retired, old.grad = True, None
-        setattr(self, name, nn.Parameter(value.detach().clone()))
+        kind = Unhalved if isinstance(old, Unhalved) else nn.Parameter
+        setattr(self, name, kind(value.detach().clone()))
 
 
 class Update(ExactLayout, Resizable):
@@ -195,7 +202,8 @@ class Update(ExactLayout, Resizable):
     def __init__(self, config: Any, base: nn.Module, name: str) -> None:
         super().__init__()
         self.name = name
-        self.register_buffer("shape", torch.tensor(matrix(base).shape, device=matrix(base).device))
+        weight = matrix(base)
+        self.register_buffer("shape", torch.tensor(weight.shape, device=weight.device))
 
     def forward(self, base: nn.Module, x: Tensor) -> Tensor:
         """Return the adapted layer's output."""

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import ADAPTER_FORMAT
-from adapterbook.methods.base import HALF, Method, Resizable, matrix
+from adapterbook.methods.base import HALF, Method, Resizable, Unhalved
 from adapterbook.methods.files import (
     PREFIX,
     SKETCH,
@@ -41,6 +41,7 @@ from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
 from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
 from adapterbook.methods.targets import check_experts, find_heads, find_targets
+from adapterbook.methods.weights import is_quantised, keep_unpacked, matrix
 from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
@@ -131,6 +132,8 @@ class Tuner(BaseTuner):
         bases = self._bases(model, config)
         config.target_modules = set(bases)
         config.modules_to_save = sorted({*heads, *config.modules_to_save}) or None
+        _check_unquantised(model, config.modules_to_save or [])
+        keep_unpacked(model)
         method = self.methods[adapter_name] = self.method_type(config, model, bases)
         if not config.inference_mode and not any(p.is_meta for p in method.parameters()):
             method.initialise()
@@ -153,12 +156,22 @@ class Tuner(BaseTuner):
                 if isinstance(module, SavedModule) and twin in (copies := module.modules_to_save):
                     copies[adapter_name].load_state_dict(copies[twin].state_dict())
             self._show_classes()
+        for name, weight in model.named_parameters() if self._is_quantised() else ():
+            if f"{UPDATE}{adapter_name}." in name or f".modules_to_save.{adapter_name}." in name:
+                weight.__class__ = Unhalved
+
+    def _is_quantised(self) -> bool:
+        return any(map(is_quantised, self.model.modules()))
 
     def _bases(self, model: nn.Module, config: Any) -> dict[str, nn.Module]:
         """Find and check the layers to adapt, before anything is changed."""
         title = self.method_type.title
-        refusal = f"{title} does not work on quantised weights. Load the model in bf16 or fp32."
-        if getattr(model, "is_quantized", False):
+        refusal = (
+            f"{title} takes no quantised weights but those of bitsandbytes. Load the original "
+            "model with a BitsAndBytesConfig, or in bf16 or fp32."
+        )
+        quantiser = getattr(model, "quantization_method", None)
+        if getattr(model, "is_quantized", False) and quantiser != "bitsandbytes":
             raise InputError(refusal)
         modules = dict(model.named_modules())
         for name in set(config.modules_to_save or ()) - {"classifier", "score", "pre_classifier"}:
@@ -175,7 +188,7 @@ class Tuner(BaseTuner):
             if isinstance(layer, BaseTunerLayer) and layer.merged:
                 raise InputError("Another adapter is merged. Call unmerge_adapter() first.")
             bases[name] = base = getattr(layer, "base_layer", layer)
-            if base.weight.dtype not in _FLOATS or hasattr(base.weight, "quant_state"):
+            if base.weight.dtype not in _FLOATS and not is_quantised(base):
                 raise InputError(f"{name} is quantised. {refusal}")
             if (
                 base.weight.is_meta
@@ -271,6 +284,12 @@ class Tuner(BaseTuner):
                 f"{self.method_type.title} weighs its blocks anew for each input, so it cannot be "
                 "merged. Keep the PEFT model, or call unload() to drop the adapter."
             )
+        if self._is_quantised():
+            raise InputError(
+                "Merging into a quantised base would round the update away. Save the adapter, load "
+                "the base with the same BitsAndBytesConfig, call base.dequantize(), and merge "
+                "PeftModel.from_pretrained(base, folder)."
+            )
         super()._check_merge_allowed()
         self._fit_heads()
 
@@ -339,6 +358,16 @@ class Tuner(BaseTuner):
         if base is not None:
             check_base(base, method_of(model, adapter_name))
         return {keys.get(name, PREFIX + name): tensor for name, tensor in given.items()}
+
+
+def _check_unquantised(model: nn.Module, saved: list[str]) -> None:
+    """Refuse quantised layers among the modules that an adapter keeps whole."""
+    for name, layer in model.named_modules():
+        if is_quantised(layer) and any(f".{module}." in f".{name}." for module in saved):
+            raise InputError(
+                f"{name} is quantised, so the adapter cannot keep a copy of it. Load the model "
+                f"with BitsAndBytesConfig(llm_int8_skip_modules={saved}), also at 4 bits."
+            )
 
 
 def _bring_onto_cpu(method: Method) -> None:

@@ -21,6 +21,7 @@ from transformers.utils import cached_file
 from adapterbook.errors import InputError
 from adapterbook.methods.base import Method, generator
 from adapterbook.methods.targets import block_of, output_layer
+from adapterbook.methods.weights import dense
 
 WEIGHTS_FILE = "adapter_model.safetensors"
 #: A saved tensor's key is ``PREFIX + module + UPDATE + tensor``.
@@ -89,7 +90,7 @@ def sketch(method: Method) -> Tensor:
     rows = []
     layers: Any = map(method.model.get_submodule, method.bases)
     for layer in layers:
-        weight = layer.unmerged.get("weight", layer.base_layer.weight)
+        weight = layer.unmerged.get("weight", dense(layer.base_layer))
         stream = generator(0, "sketch")
         left, right = (
             torch.randint(2, (8, size), generator=stream) * 2.0 - 1 for size in weight.shape
@@ -110,7 +111,7 @@ def check_base(saved: Tensor, method: Method) -> None:
         raise InputError(
             f"This base model's weights differ, by up to {gap:.1%}, from those that the adapter "
             f"was trained on, and {method.title} holds for those alone. Load the original base "
-            "model: not a fine-tuned or merged copy."
+            "model, quantised only as it was in training: not a fine-tuned or merged copy."
         )
 
 

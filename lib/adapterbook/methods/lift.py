@@ -36,6 +36,7 @@ from adapterbook.methods.sparse import (
     second_moment,
     shorten_step,
 )
+from adapterbook.methods.weights import is_quantised
 
 
 @dataclass
@@ -122,15 +123,9 @@ class LiftUpdate(Copyable):
             self.dense_grad = torch.empty(0)  # it may hold a step that a gradient scaler skipped
         keep = self._keep_dense if self.wants_dense else None
         y = SparseLinear.apply(
-            x.flatten(0, -2),
-            self.values,
-            matrix(base),
-            base.bias,
-            self.entries(),
-            self._order(),
-            keep,
-        )
-        return y.unflatten(0, x.shape[:-1])
+            x.flatten(0, -2), self.values, base, base.bias, self.entries(), self._order(), keep
+        ).unflatten(0, x.shape[:-1])
+        return y.to(x.dtype) if is_quantised(base) else y  # as bitsandbytes' own layers answer
 
     def merged(self, base: Any) -> tuple[Tensor, Tensor | None]:
         return overwrite(matrix(base), self.entries(), self.values.dtype), base.bias

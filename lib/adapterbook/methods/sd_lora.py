@@ -17,6 +17,7 @@ from adapterbook.errors import InputError
 from adapterbook.methods.base import Method, Update, add_low_rank, lora_down, matrix, precise
 from adapterbook.methods.bridge import AdapterConfig, register
 from adapterbook.methods.options import Count, Number, Share
+from adapterbook.methods.weights import is_quantised
 
 
 @dataclass
@@ -136,7 +137,8 @@ class SDLoraUpdate(Update):
 
     def forward(self, base: Any, x: Tensor) -> Tensor:
         down, up, _ = self.factors()
-        if self.dense_is_cheaper(x, len(down)) and base.weight.dtype == up.dtype:
+        plain = base.weight.dtype == up.dtype and not is_quantised(base)
+        if plain and self.dense_is_cheaper(x, len(down)):
             return F.linear(x, torch.addmm(matrix(base), up, down), base.bias)
         return add_low_rank(base(x), F.linear(x.to(down.dtype), down), up)
 

@@ -19,6 +19,7 @@ from torch import Tensor
 
 from adapterbook.errors import InputError
 from adapterbook.methods.base import Update
+from adapterbook.methods.weights import is_quantised, matrix
 
 #: Pairs of row-major positions and the values that stand there.
 Entries = list[tuple[Tensor, Tensor]]
@@ -85,11 +86,11 @@ def sampled_product(
 
 
 class SparseLinear(torch.autograd.Function):
-    """``x @ W.T + bias`` for a matrix ``x``, where ``W`` is ``weight`` overwritten by ``entries``.
+    """``x @ W.T + bias`` for a matrix ``x``, where ``entries`` overwrite ``base`` to give ``W``.
 
     ``values`` are those of the last pair of ``entries``, whose positions ``order`` sorts. ``W`` is
-    built again in the backward pass, so that only one layer's copy exists at a time. ``keep``, if
-    given, gets the dense gradient.
+    built again in the backward pass, so that only one layer's copy exists at a time, also of a
+    quantised weight. ``keep``, if given, gets the dense gradient.
     """
 
     @staticmethod
@@ -97,7 +98,7 @@ class SparseLinear(torch.autograd.Function):
         ctx: Any,
         x: Tensor,
         values: Tensor,
-        weight: Tensor,
+        base: Any,
         bias: Tensor | None,
         entries: Entries,
         order: Tensor | None,
@@ -105,17 +106,20 @@ class SparseLinear(torch.autograd.Function):
     ) -> Tensor:
         device = x.device.type
         mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        dtype = torch.get_autocast_dtype(device) if mixed else weight.dtype
+        weight, quantised = matrix(base), is_quantised(base)
+        dtype = (getattr(base, "compute_dtype", None) or x.dtype) if quantised else weight.dtype
+        dtype = torch.get_autocast_dtype(device) if mixed else dtype
         x = x.to(dtype)
-        ctx.save_for_backward(x, values, weight)
-        ctx.entries, ctx.order, ctx.keep = entries, order, keep
-        return F.linear(x, overwrite(weight, entries, dtype), bias)
+        ctx.save_for_backward(x, values, None if quantised else weight)
+        ctx.base, ctx.entries, ctx.order, ctx.keep = base, entries, order, keep
+        return F.linear(x, overwrite(weight, entries, dtype), bias if bias is None else bias.to(x))
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, _, weight = ctx.saved_tensors
         needs_x, needs_values, _, needs_bias, *_ = ctx.needs_input_grad
+        weight = matrix(ctx.base) if weight is None and needs_x else weight
         if ctx.keep is not None:
             ctx.keep(grad.T @ x)
         return (
