@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
+from adapterbook.methods.targets import check_experts, find_targets
 from adapterbook.methods.weights import matrix
 from adapterbook.methods.wrapping import Wrap
 
@@ -354,6 +355,12 @@ class Method(Driven):
                 "callbacks=[adapterbook.Callback()], or call "
                 "adapterbook.attach(model, optimizer, total_steps) before your loop."
             )
+
+    @classmethod
+    def targets(cls, model: nn.Module, config: Any) -> list[str]:
+        """Name the layers that a config asks for, or refuse those that it cannot adapt."""
+        check_experts(model, config.target_modules, cls.default_targets)
+        return find_targets(model, config.target_modules, cls.default_targets)
 
     @classmethod
     def wrap(cls, model: nn.Module, active: Callable[[], Any]) -> list[Wrap]:
