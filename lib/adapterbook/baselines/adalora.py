@@ -33,7 +33,8 @@ class Allocator(Driver):
     def configure(cls, options: dict[str, Any], steps: int) -> dict[str, Any]:
         """Lower the rank between 10% and 80% of the steps, from a start above the target."""
         times = {"tinit": steps // 10, "tfinal": steps // 5, "deltaT": max(1, steps // 50)}
-        options = {"total_step": max(steps, 1), **times, **options}
+        # PEFT cannot prune in the first step, before it has any scores.
+        options = {"total_step": max(steps, 2), **times, **options}
         target = options.get("target_r", AdaLoraConfig.target_r)
         if isinstance(target, int) and target > options.get("init_r", AdaLoraConfig.init_r):
             options["init_r"] = target * 3 // 2  # the authors' ratio

@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import ADAPTER_FORMAT
 from adapterbook.methods.base import HALF, Method, Resizable, Unhalved
+from adapterbook.methods.blocks import Layers, in_blocks
 from adapterbook.methods.files import (
     PREFIX,
     SKETCH,
@@ -52,6 +53,8 @@ class AdapterConfig(PeftConfig):
     """What the configs of all methods have in common."""
 
     target_modules: list[str] | str | None = None
+    #: Adapt only these blocks, counted from 0 or, if negative, from the top.
+    layers_to_transform: Layers | None = field(default=None, kw_only=True)
     modules_to_save: list[str] | None = None
     #: Those of ``modules_to_save`` that the base model drew at random. They are saved, not trained.
     frozen_modules: list[str] | None = None
@@ -61,7 +64,7 @@ class AdapterConfig(PeftConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = self.key
-        check_fields(self, skip=frozenset(field.name for field in fields(PeftConfig)))
+        check_fields(self, skip=frozenset(each.name for each in fields(PeftConfig)))
         self.check_kwargs(format_version=self.format_version)
         if self.format_version == 1:
             self.frozen_modules, self.format_version = [], ADAPTER_FORMAT
@@ -69,7 +72,7 @@ class AdapterConfig(PeftConfig):
     @classmethod
     def check_kwargs(cls, **saved: Any) -> dict[str, Any]:
         """Refuse a saved config that this version would misread."""
-        strange = set(saved) - {field.name for field in fields(cls)}
+        strange = set(saved) - {each.name for each in fields(cls)}
         if strange or saved.get("format_version", 1) > ADAPTER_FORMAT:
             found = f"unknown fields {sorted(strange)}" if strange else "a newer format"
             raise InputError(f"This adapter's config has {found}. Upgrade adapterbook to load it.")
@@ -130,7 +133,7 @@ class Tuner(BaseTuner):
             config.frozen_modules = drawn_layers(model, [*heads, *(config.modules_to_save or ())])
         config.modules_to_save = [*(config.modules_to_save or ()), *config.frozen_modules]
         bases = self._bases(model, config)
-        config.target_modules = set(bases)
+        config.target_modules, config.layers_to_transform = set(bases), None
         config.modules_to_save = sorted({*heads, *config.modules_to_save}) or None
         _check_unquantised(model, config.modules_to_save or [])
         keep_unpacked(model)
@@ -180,7 +183,8 @@ class Tuner(BaseTuner):
                 raise unknown("module to save", name, leaves)
         saved = "|".join(map(re.escape, config.modules_to_save or ()))
         bases = {}
-        for name in self.method_type.targets(model, config):
+        targets = self.method_type.targets(model, config)
+        for name in in_blocks(model, targets, config.layers_to_transform):
             if saved and re.search(rf"(^|\.)({saved})($|\.)", name):
                 continue
             layer = modules[name]

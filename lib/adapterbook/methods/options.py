@@ -74,7 +74,7 @@ def _fits(value: Any, hint: Any) -> bool:
         numeric = isinstance(value, Integral if args[0] is int else Real)
         numeric = numeric and not isinstance(value, bool) and math.isfinite(value)
         return numeric and args[1].low <= value <= args[1].high
-    return isinstance(value, hint)
+    return isinstance(value, Integral if hint is int else hint)
 
 
 def _describe(hint: Any) -> str:
@@ -87,4 +87,4 @@ def _describe(hint: Any) -> str:
         return f"a list (each item {_describe(args[0])})"
     if origin is Annotated:
         return args[1].words
-    return {NoneType: "None", bool: "True or False", str: "a string"}[hint]
+    return {NoneType: "None", bool: "True or False", int: "a whole number", str: "a string"}[hint]

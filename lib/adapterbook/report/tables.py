@@ -94,7 +94,9 @@ def _protocol(record: Record) -> dict[str, object]:
 
 
 def check_protocol(records: Iterable[Record], vary: Collection[str] = ()) -> None:
-    """Refuse records whose scores cannot be compared. What a seed draws is compared within it.
+    """Refuse records whose scores cannot be compared.
+
+    What a seed draws, and its precision, are compared only within that seed.
 
     Args:
         records: The records of one table, figure or difference.
@@ -107,7 +109,7 @@ def check_protocol(records: Iterable[Record], vary: Collection[str] = ()) -> Non
             raise unknown("part of the protocol", name, protocol)
         for name, value in protocol.items():
             if value is not None and name not in vary:
-                drawn = record.spec.protocol == 2 and name in _DRAWN
+                drawn = name == "precision" or (record.spec.protocol == 2 and name in _DRAWN)
                 seen.setdefault((name, record.spec.seed if drawn else None), set()).add(str(value))
     if mixed := {name: sorted(values) for (name, _), values in seen.items() if len(values) > 1}:
         detail = "; ".join(f"{name}: {' and '.join(values[:3])}" for name, values in mixed.items())

@@ -37,7 +37,8 @@ class Lab:
         rank: The rank of every method that has one. A rank that :meth:`spec` is given, or that an
             entry with ``keep_rank`` has, stays as it is. So does LoRA's alpha.
         batch_size: Examples in one optimiser step.
-        precision: ``fp32`` or ``bf16``.
+        precision: ``fp32``, ``bf16`` or ``auto``. With ``auto``, a seed that is on record keeps its
+            precision, and a new one takes bf16 if its device has the instructions.
         device: ``cpu``, ``cuda`` or ``mps``. Left out, it is the CPU while the notebook asks for
             just what the book shows, so that the book rebuilds from its records on any machine.
             With ``fresh``, the ``paper`` scale or any other override, it is a CUDA device if

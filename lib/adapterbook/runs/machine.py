@@ -12,7 +12,7 @@ import psutil
 from adapterbook.errors import InputError
 
 #: Memory to allow each CPU worker, when choosing how many to start.
-WORKER_BYTES = 2 * 2**30
+WORKER_BYTES = 3 * 2**30
 #: The instruction sets that decide speed and rounding, each with Linux's flags for it.
 _INSTRUCTIONS = {
     "avx2": {"avx2"},
@@ -33,15 +33,27 @@ def instructions(cpuinfo: Path = Path("/proc/cpuinfo")) -> tuple[str, ...] | Non
 
 
 @cache
+def _ask_torch() -> list[bool]:
+    """Say of each GPU that torch can use whether it multiplies in bf16."""
+    if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):
+        return []
+    majors = "(c.get_device_capability(i)[0] for i in range(c.device_count()))"
+    ask = [sys.executable, "-P", "-c", f"from torch import cuda as c; print('GPUs:', *{majors})"]
+    answer = subprocess.run(ask, capture_output=True, text=True, check=False).stdout
+    return [int(major) >= 8 for major in answer.partition("GPUs:")[2].split()]
+
+
 def gpus() -> tuple[str, ...]:
     """Name the GPUs that torch can use, as ``CUDA_VISIBLE_DEVICES`` would."""
-    if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):
-        return ()
-    ask = [sys.executable, "-P", "-c", "import torch; print(torch.cuda.device_count())"]
-    answer = subprocess.run(ask, capture_output=True, text=True, check=False).stdout.split()
-    count = int(answer[-1]) if answer else 0
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    count, visible = len(_ask_torch()), os.environ.get("CUDA_VISIBLE_DEVICES")
     return tuple(visible.split(",")[:count] if visible else map(str, range(count)))
+
+
+def has_bf16(device: str) -> bool:
+    """Say whether this machine's devices of one kind have instructions for bf16 products."""
+    if device == "cuda":
+        return bool(_ask_torch()) and all(_ask_torch())
+    return device == "cpu" and "bf16" in (instructions() or ())
 
 
 def thread_limits() -> dict[str, str]:

@@ -17,7 +17,7 @@ from pydantic import (
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.runs.files import parse_yaml
-from adapterbook.runs.spec import Frozen
+from adapterbook.runs.spec import Frozen, Precision
 
 #: Parameters whose values are text, even when they look like numbers.
 TEXT = ("scale", "model", "dataset", "precision", "device", "results_dir")
@@ -37,7 +37,7 @@ class Overrides(Frozen):
     lr: PositiveFloat | None = None
     rank: PositiveInt | None = None
     batch_size: PositiveInt | None = None
-    precision: Literal["fp32", "bf16"] | None = None
+    precision: Precision | None = None
     device: Literal["auto", "cpu", "cuda", "mps"] | None = None
     fresh: StrictBool | None = None
     results_dir: str | None = None

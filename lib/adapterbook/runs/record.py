@@ -85,6 +85,8 @@ class Outcome(Frozen):
     data: dict[str, JsonValue] = Field(default_factory=dict)
     model_revision: str | None = None
     optimizer: str | None = None
+    #: The model's attention: ``sdpa`` or ``eager``, as Transformers has them, or else ``own``.
+    attention: str | None = Field(default=None, exclude_if=lambda value: value is None)
     train_seconds: float
     seconds: float
     peak_memory_bytes: int

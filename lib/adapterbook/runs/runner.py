@@ -15,6 +15,7 @@ from adapterbook.runs.files import file_hash
 from adapterbook.runs.job import Cause, Job
 from adapterbook.runs.machine import refuse_launcher
 from adapterbook.runs.parameters import Session, in_kernel, mark
+from adapterbook.runs.precision import Precisions
 from adapterbook.runs.record import Outcome, Record
 from adapterbook.runs.registry import registration
 from adapterbook.runs.spec import Spec
@@ -72,6 +73,7 @@ class Runner:
     ) -> tuple[list[Record], list[Job]]:
         """Do as :meth:`run`, but return the jobs that failed. Their records have no score."""
         session, checker = self.session, Checker(self.store)
+        specs = list(map(Precisions(self.store, bool(session.slurm)).settle, specs))
         jobs = {spec.key: self._job(spec, weights, checker) for spec in specs}
         # Reading first finds a damaged record before any time is spent on training.
         found = {key: self.store.get(job.spec) for key, job in jobs.items() if job.done()}
@@ -105,7 +107,9 @@ class Runner:
 
     def _train(self, jobs: list[Job], title: str) -> None:
         session = self.session
-        jobs.sort(key=lambda job: -total_steps(job.spec))  # no worker is left with a long tail
+        # A queue that is stopped leaves whole seeds, and a worker reuses what a seed's arms share.
+        # Within a seed, the longest go first, so that no worker is left with a long tail.
+        jobs.sort(key=lambda job: (job.spec.seed, -total_steps(job.spec)))
         for job in jobs:
             job.reset()
         with _progress(title, jobs, in_cell=in_kernel() and not session.token) as tick:

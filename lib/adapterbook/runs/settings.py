@@ -9,7 +9,7 @@ from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveIn
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import FORMAT, check_format
 from adapterbook.runs.files import parse_yaml, read_text, validated
-from adapterbook.runs.spec import Data, Frozen, Training
+from adapterbook.runs.spec import Data, Frozen, Precision, Training
 
 SCALES = ("smoke", "cpu", "paper")
 
@@ -36,7 +36,7 @@ class Settings(Frozen):
     model: str
     data: Data
     training: Training
-    precision: Literal["fp32", "bf16"] = "fp32"
+    precision: Precision = "auto"
     #: How many seeds a final comparison has.
     seeds: PositiveInt = 3
     #: The grid of learning rates, and how many trials each method may add to it.
@@ -98,6 +98,8 @@ def load_settings(path: Path, scale: str) -> Settings:
         values = merged(common, sections[name] or {})
         if name == "paper":  # the papers use whole data sets
             values = merged({"data": {"whole": True}}, values)
+        if name == "smoke":  # a tiny model gains nothing from bf16
+            values = {"precision": "fp32", **values}
         settings = scales[name] = validated(Settings, values, source)
         for label, arm in settings.methods.items():
             validated(Data, {**dict(settings.data), **arm.data}, f"{source}, {label}")

@@ -45,6 +45,7 @@ def _canonical(value: Any) -> Any:
 
 #: The hash of code that a notebook defines. A record that has none leaves the field out.
 CodeHash = Annotated[str | None, Field(exclude_if=lambda value: value is None)]
+Precision = Literal["auto", "fp32", "bf16"]
 
 
 class Frozen(BaseModel):
@@ -236,7 +237,8 @@ class Spec(Frozen):
     training: Training
     seed: NonNegativeInt = 0
     device: Literal["cpu", "cuda", "mps"] = "cpu"
-    precision: Literal["fp32", "bf16"] = "fp32"
+    #: ``auto`` becomes one of the others before the run starts: see :mod:`.precision`.
+    precision: Precision = "fp32"
     #: Tuning runs are scored on validation data alone; final runs on test data too.
     split: Literal["validation", "test"] = "validation"
     #: Further measurements of the trained model, by name.

@@ -39,6 +39,8 @@ class Checker:
         return (
             self._model_changed(record, path)
             or self._rows_changed(spec, record)
+            # Code that recorded no attention left this option to PEFT, which may have ignored it.
+            or ("layers_to_transform" in spec.method.options and not record.outcome.attention)
             or (
                 not spec.study
                 and self._probes(spec.probes) != record.outcome.data.get("probes", {})

@@ -57,13 +57,14 @@ def measure(spec: Spec, store: Store) -> Outcome:
     """
     from adapterbook.runs.training import process
     from adapterbook.runs.training.bench import Trained
+    from adapterbook.runs.training.bf16 import products
     from adapterbook.runs.training.learner import Diverged
 
     assert spec.study
     function, start = prepare(spec), time.perf_counter()
     records: Sequence[Any] = [store.get(run) for run in spec.runs]
     found: dict[str, Any] = {"status": "diverged", "metrics": {}, "probes": {}}
-    with process.quiet(), process.PeakMemory(process.join(spec.device)) as memory:
+    with process.quiet(), process.PeakMemory(process.join(spec.device)) as memory, products(spec):
         try:
             if all(record.finished for record in records):
                 runs = [Trained(run, store.workdir(run)) for run in spec.runs]

@@ -90,8 +90,11 @@ class Backbone(nn.Module):
             keys, values = prefix.to(k).expand(len(h), -1, -1).tensor_split(2, dim=1)
             k, v = torch.cat([keys, k], dim=1), torch.cat([values, v], dim=1)
         q, k, v = (each.unflatten(2, (self.heads, -1)).transpose(1, 2) for each in (q, k, v))
-        mixed = F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2)
-        mixed = block.attention.o_proj(mixed)
+        if self.net.config._attn_implementation == "eager":
+            mixed = (q @ k.mT * q.shape[-1] ** -0.5).softmax(dim=-1) @ v
+        else:
+            mixed = F.scaled_dot_product_attention(q, k, v)
+        mixed = block.attention.o_proj(mixed.transpose(1, 2).flatten(2))
         h = h + (block.layer_scale1(mixed) if self.dino else mixed)
         y = block.mlp(block.norm2(h) if self.dino else block.layernorm_after(h))
         return h + changed("mlp", h, block.layer_scale2(y) if self.dino else y)

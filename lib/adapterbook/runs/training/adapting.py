@@ -9,6 +9,7 @@ from peft import LoraConfig, PeftConfig, get_peft_model
 import adapterbook as ab
 from adapterbook.errors import InputError, unknown
 from adapterbook.methods.base import Driver
+from adapterbook.methods.blocks import in_blocks
 from adapterbook.methods.bridge import AdapterConfig, method_of
 from adapterbook.methods.files import within
 from adapterbook.methods.targets import check_experts, find_heads, find_targets
@@ -45,6 +46,8 @@ def _parts(method: Method) -> _Parts:
     elif part := adapter.driver or adapter.baseline:
         own = _fields(resolve(part))
     known = _fields(resolve(adapter.config)) - set(adapter.fixed) if adapter.config else set()
+    if adapter.config or adapter.trains == "model":
+        known.add("layers_to_transform")
     for name in options:
         if name not in known | own:
             raise unknown(f"option of {method.name}", name, known | own)
@@ -97,10 +100,14 @@ def baseline(spec: Spec) -> Any:
 def adapt(base: Base, spec: Spec, task_type: str | None) -> Any:
     """Wrap a base model for one of PEFT's task types. Full fine-tuning returns it as it is."""
     model, (adapter, options, _) = base.model, _parts(spec.method)
-    if adapter.trains == "model":
-        return model.requires_grad_(True)
-    heads = find_heads(model)
+    heads, layers = find_heads(model), options.get("layers_to_transform")
     unset = [name for name in base.unset if not within(name, heads)]
+    if adapter.trains == "model":
+        weights = dict(model.named_parameters())
+        chosen = set(in_blocks(model, weights, layers))
+        for name, weight in weights.items():
+            weight.requires_grad_(name in chosen or bool(within(name, [*heads, *unset])))
+        return model
     saved = [*heads, *unset, *(options.pop("modules_to_save", None) or ())]
     shared = {"task_type": task_type, "modules_to_save": saved or None}
     if adapter.config is None:
@@ -112,7 +119,10 @@ def adapt(base: Base, spec: Spec, task_type: str | None) -> Any:
     config = resolve(adapter.config)
     if not issubclass(config, AdapterConfig):  # PEFT's own configs know no roles, such as "mlp"
         check_experts(model, options.get("target_modules"))
-        options["target_modules"] = find_targets(model, options.get("target_modules"))
+        targets = find_targets(model, options.get("target_modules"))
+        options["target_modules"] = in_blocks(model, targets, layers)
+        for name in ("layers_to_transform", "layers_pattern"):  # full names say it all
+            options.pop(name, None)
     if adapter.driver:
         options = resolve(adapter.driver).configure(options, spec.training.steps)
     if hasattr(config, "seed"):

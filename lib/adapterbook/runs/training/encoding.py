@@ -3,7 +3,7 @@
 import io
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,12 +32,19 @@ class Examples:
 
     rows: list[Row]
     truncated: Counter[str] = field(default_factory=Counter)
+    #: Names these very rows among what a process keeps, if they are kept.
+    key: Hashable = None
 
     def lengths(self) -> np.ndarray:
         """Return the number of tokens in each row."""
         return np.array(
             [len(row.get("input_ids", ())) + len(row.get("answer", ())) for row in self.rows]
         )
+
+    def tokens(self) -> np.ndarray:
+        """Do as :meth:`lengths`, but count an image by its patches of 16 pixels, and 1 at least."""
+        patches = [np.size(row.get("pixels", ())) // (3 * 16 * 16) for row in self.rows]
+        return np.maximum(self.lengths() + np.array(patches, dtype=int), 1)
 
     def targets(self) -> np.ndarray:
         """Return how many terms each row gives the loss: one, or one for each answer token."""
@@ -199,3 +206,19 @@ def crop_and_flip(pixels: Tensor) -> Tensor:
     maps[:, 0, 2], maps[:, 1, 2] = (1 - width) * (2 * across - 1), (1 - height) * (2 * down - 1)
     grid = affine_grid(maps.to(pixels), list(pixels.shape), align_corners=False)
     return grid_sample(pixels, grid, "bicubic", padding_mode="border", align_corners=False)
+
+
+def grouped(widths: np.ndarray, budget: int) -> Iterator[list[int]]:
+    """Yield batches of row numbers, widest first, each of at most ``budget`` padded tokens.
+
+    A batch of 16 rows or more also ends before a row that would be over a tenth padding.
+    """
+    batch: list[int] = []
+    for row in np.argsort(-widths, kind="stable").tolist():
+        widest = widths[batch[0]] if batch else 0
+        if (len(batch) + 1) * widest > budget or (len(batch) >= 16 and widths[row] < 0.9 * widest):
+            yield batch
+            batch = []
+        batch.append(row)
+    if batch:
+        yield batch

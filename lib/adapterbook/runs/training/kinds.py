@@ -18,9 +18,11 @@ from adapterbook.baselines.incremental.base import Data, Images, Memos
 from adapterbook.data.cutting import label_array
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Spec
-from adapterbook.runs.training import adapting, encoding, models, process
+from adapterbook.runs.training import adapting, encoding, kept, models, process
 from adapterbook.runs.training.encoding import IGNORE, Batch, Examples, Row
-from adapterbook.runs.training.learner import Diverged, Head, Learner, Problem, finite, read_by
+from adapterbook.runs.training.head import Head, read_by
+from adapterbook.runs.training.learner import Diverged, Learner, Problem, finite
+from adapterbook.runs.training.lower import with_lower
 
 _BASELINE_WEIGHTS = "baseline.safetensors"
 
@@ -66,7 +68,11 @@ class Predictor(Learner):
     def encode(self, rows: Dataset) -> Examples:
         examples = super().encode(rows)
         if self.net is not self.model:
-            stored = self._read_by(self.head.modules[0], self.model, examples)
+            stored = kept.get(
+                examples.key and (examples.key, "features", self.spec.seed),  # it draws a pooler
+                lambda: self._read_by(self.head.modules[0], self.model, examples),
+                lambda features: features.nbytes,
+            )
             examples.rows = [{"features": row} for row in stored]
         if "label" in rows.column_names:
             for row, label in zip(examples.rows, self._labels(rows).tolist(), strict=True):
@@ -79,7 +85,7 @@ class Predictor(Learner):
     def _inputs(self, rows: Sequence[Row]) -> Batch:
         if "features" in rows[0]:
             return {"features": torch.stack([row["features"] for row in rows])}
-        return super()._inputs(rows)
+        return with_lower(super()._inputs(rows), rows)
 
     def collate(self, rows: Sequence[Row]) -> Batch:
         return {**self._inputs(rows), "labels": torch.tensor([row["label"] for row in rows])}
@@ -275,7 +281,7 @@ class Writer(Learner):
         return super()._adapt(base)
 
     def collate(self, rows: Sequence[Row]) -> Batch:
-        return self.encoder.with_answers(rows)
+        return with_lower(self.encoder.with_answers(rows), rows)
 
     def _task_loss(self, net: nn.Module, batch: Batch) -> Tensor:
         with self._autocast():
@@ -286,7 +292,7 @@ class Writer(Learner):
 
     def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
         limit = new_tokens or self.spec.data.max_answer_length
-        return self._each(examples, lambda batch: self._generate(batch, limit))
+        return self._each(examples, lambda batch: self._generate(batch, limit), limit)
 
     def _generate(self, batch: Batch, limit: int) -> list[str]:
         tokens = self.model.generate(

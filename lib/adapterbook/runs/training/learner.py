@@ -1,7 +1,7 @@
 """A model under one method, and its head. :mod:`.kinds` adds what each kind of task needs."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self
 from unittest.mock import patch
@@ -12,7 +12,6 @@ from datasets import Dataset
 from safetensors import SafetensorError
 from safetensors.torch import load_model, save_model
 from torch import Tensor, nn
-from torch.nn.functional import normalize
 
 import adapterbook as ab
 from adapterbook.data.cutting import label_array
@@ -20,17 +19,20 @@ from adapterbook.data.task import Kind, Task
 from adapterbook.errors import InputError
 from adapterbook.methods.base import Driven
 from adapterbook.methods.bridge import head_modules, method_of
-from adapterbook.methods.heads import GrowingHead, GrowingLinear
 from adapterbook.methods.targets import find_heads
 from adapterbook.runs.files import damaged
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
-from adapterbook.runs.training import adapting, models, process
-from adapterbook.runs.training.encoding import Batch, Examples, Row
+from adapterbook.runs.training import adapting, kept, models, process
+from adapterbook.runs.training.encoding import Batch, Examples, Row, grouped
+from adapterbook.runs.training.head import Head, prepare_head, read_by
+from adapterbook.runs.training.lower import Lower
 
-_EVAL_BATCH, _LOSS_BATCH = 32, 8
-#: A fixed head's logits are about this multiple of the cosine to each class's mean.
-_SHARPNESS = 20.0
+#: The rows that a method sees at a time when it begins or ends a task.
+_TASK_BATCH = 32
+#: The tokens in a batch of evaluation. A CPU is at its peak with a quarter of them, but for
+#: generation, whose steps have one token a row. A loss takes a quarter again, for its logits.
+_TOKENS = 16384
 #: The fields of ``Training`` that only some kinds of task take, and why.
 _NEEDS = {
     "zero_rows": "needs classes",
@@ -102,6 +104,7 @@ class Learner(ABC):
         # Full fine-tuning keeps float32 weights, since its steps would vanish in bf16.
         half = spec.precision == "bf16" and self.method.trains != "model"
         process.reseed(spec.seed, "head")
+        self._source: Hashable = None
         base = self._load(torch.bfloat16 if half else torch.float32, revision)
         self.revision, self.core = base.revision, base.model
         if spec.nudge:
@@ -112,6 +115,7 @@ class Learner(ABC):
         process.reseed(spec.seed, "adapter")
         self.model = self.net = self._adapt(base)
         self.head = self._find_head()
+        self._lower = self._find_lower()
         if spec.training.checkpointing:
             self._enable_checkpointing()
         self.driver = adapting.driver(spec, self.model)
@@ -145,11 +149,16 @@ class Learner(ABC):
         training, problem = self.spec.training, self.problem
         first = problem.labels[: problem.classes[0]] if problem.classes else ()
         prompt = training.prompt if training.head == "prompts" else None
-        base = models.load_base(self.spec.model, self.kind, first, dtype, revision, prompt)
+        spec, arguments = self.spec, (self.spec.model, self.kind, first, dtype, revision, prompt)
+        base = kept.base(spec.seed, *arguments)
+        nudge = spec.nudge and (spec.nudge, spec.seed)
+        self._source = base.revision, *arguments, nudge, spec.precision, spec.device
+        if (spec.precision, spec.device) == ("bf16", "cpu"):  # where the fused kernel is slow
+            base.model.set_attn_implementation("eager")
         if not training.dropout:
             models.remove_dropout(base.model)
         self.encoder = self._encoder(base)
-        _prepare_head(base, pass_through=training.head == "fixed" or self.method.trains == "means")
+        prepare_head(base, pass_through=training.head == "fixed" or self.method.trains == "means")
         base.model.to(self.device)
         return base
 
@@ -160,9 +169,16 @@ class Learner(ABC):
     def _adapt(self, base: models.Base) -> Any:
         return adapting.adapt(base, self.spec, self.task_type)
 
-    def _find_head(self) -> "Head":
+    def _find_head(self) -> Head:
         plain = [getattr(self.core, name) for name in find_heads(self.core)]
         return Head(self.core, plain if self.model is self.core else head_modules(self.core))
+
+    def _find_lower(self) -> Lower | None:
+        options: dict[str, Any] = self.spec.method.options
+        layers = options.get("layers_to_transform")
+        if layers is None or options.get("modules_to_save") or self.kind == "image_generation":
+            return None
+        return Lower.under(self.core, layers)
 
     def _enable_checkpointing(self) -> None:
         self.core.gradient_checkpointing_enable({"use_reentrant": False})
@@ -176,7 +192,36 @@ class Learner(ABC):
 
     def encode(self, rows: Dataset) -> Examples:
         """Do, once, all the work on a split that does not depend on what is trained."""
-        return self.encoder.encode(rows)
+        return kept.examples((self._source, self.spec.data), rows, self.encoder.encode)
+
+    @torch.no_grad()
+    def lowered(self, examples: Examples) -> Examples:
+        """Add the output of the frozen lower blocks to each row, if there are any and it fits."""
+        lower, size = self._lower, 2 if self.spec.precision == "bf16" else 4
+        if not lower or not kept.active():
+            return examples
+        if examples.tokens().sum() * self.core.config.hidden_size * size > kept.LARGEST:
+            return examples
+
+        def read(rows: Sequence[Row]) -> list[Any]:
+            batch = self.on_device(self.collate(rows))
+            if (found := lower.read(lambda: self._task_loss(self.net, batch))) is None:
+                return [None] * len(rows)
+            if "attention_mask" not in batch:
+                return list(found.cpu())
+            ends = batch["attention_mask"].sum(dim=1).tolist()
+            return [row[:end].to("cpu", copy=True) for row, end in zip(found, ends, strict=True)]
+
+        key = examples.key and (examples.key, len(lower.blocks))
+        outputs, lower.rest = kept.get(
+            key,
+            lambda: (self._by_rows(examples, read, self._budget()), lower.rest),
+            lambda found: sum(row.nbytes for row in found[0] if row is not None),
+        )
+        if any(output is None for output in outputs):
+            return examples
+        pairs = zip(examples.rows, outputs, strict=True)
+        return Examples([{**row, "lower": output} for row, output in pairs], examples.truncated)
 
     @abstractmethod
     def collate(self, rows: Sequence[Row]) -> Batch:
@@ -189,9 +234,12 @@ class Learner(ABC):
         """Yield row numbers and their inputs, sorted by length so that little is padding."""
         lengths = [len(row.get("input_ids", ())) for row in examples.rows]
         order = np.argsort(lengths, kind="stable")[::-1].tolist()
-        for start in range(0, len(order), _EVAL_BATCH):
-            picked = order[start : start + _EVAL_BATCH]
+        for start in range(0, len(order), _TASK_BATCH):
+            picked = order[start : start + _TASK_BATCH]
             yield picked, self.on_device(self._inputs([examples.rows[at] for at in picked]))
+
+    def _budget(self) -> int:
+        return _TOKENS // 4 if self.device.type == "cpu" else _TOKENS
 
     def inputs(self, examples: Examples) -> Iterator[Batch]:
         """Yield batches of the examples' inputs, without their answers, in no set order."""
@@ -209,10 +257,9 @@ class Learner(ABC):
     def mean_loss(self, examples: Examples) -> float:
         """Return the loss for each example or, in generation, for each token of the answers."""
         self.net.eval()
-        order, targets = np.argsort(examples.lengths(), kind="stable"), examples.targets()
+        examples, targets = self.lowered(examples), examples.targets()
         total = 0.0
-        for start in range(0, len(order), _LOSS_BATCH):
-            part = order[start : start + _LOSS_BATCH]
+        for part in grouped(examples.tokens(), self._budget() // 4):
             batch = self.on_device(self.collate([examples.rows[at] for at in part]))
             total += int(targets[part].sum()) * self._task_loss(self.net, batch).item()
         if not np.isfinite(total):
@@ -225,6 +272,7 @@ class Learner(ABC):
 
     def logits(self, examples: Examples) -> Tensor:
         """Return the head's outputs, in float64."""
+        examples = self.lowered(examples)
         return torch.stack(self._each(examples, lambda b: self.net(**b)["logits"].cpu().double()))
 
     def head_inputs(self, examples: Examples) -> tuple[Tensor, Tensor]:
@@ -239,13 +287,32 @@ class Learner(ABC):
         net.eval()
         return torch.stack(self._each(examples, read))
 
+    def _each(
+        self, examples: Examples, answer: Callable[[Batch], Iterable[Any]], new_tokens: int = 0
+    ) -> list[Any]:
+        """Answer each example, in large batches of like length."""
+
+        def read(rows: Sequence[Row]) -> Iterable[Any]:
+            return answer(self.on_device(self._inputs(rows)))
+
+        if not new_tokens:
+            return self._by_rows(examples, read, self._budget())
+        widths = np.array([len(row["input_ids"]) + new_tokens for row in examples.rows])
+        return self._by_rows(examples, read, _TOKENS // self.spec.data.beams, widths)
+
     @torch.no_grad()
-    def _each(self, examples: Examples, answer: Callable[[Batch], Iterable[Any]]) -> list[Any]:
+    def _by_rows(
+        self,
+        examples: Examples,
+        read: Callable[[Sequence[Row]], Iterable[Any]],
+        budget: int,
+        widths: np.ndarray | None = None,
+    ) -> list[Any]:
         self.net.eval()
         answers: dict[int, Any] = {}
         with self._autocast():
-            for picked, batch in self._batches(examples):
-                answers.update(zip(picked, answer(batch), strict=True))
+            for picked in grouped(examples.tokens() if widths is None else widths, budget):
+                answers.update(zip(picked, read([examples.rows[at] for at in picked]), strict=True))
         return [answers[at] for at in range(len(answers))]
 
     def begin_task(self, examples: Examples, *, resumed: bool) -> None:
@@ -321,116 +388,3 @@ class Learner(ABC):
         except (OSError, RuntimeError, ValueError, TypeError, KeyError, SafetensorError) as error:
             files = path if plain else f"{path} or {config.name}"
             raise InputError(f"{files} is damaged, or was made for another model.") from error
-
-
-class Head:
-    """The trained copy of a model's head. A model that generates has an empty one.
-
-    Args:
-        core: The Transformers model.
-        modules: The parts of the head, the last of which gives the logits.
-    """
-
-    def __init__(self, core: Any, modules: list[nn.Module]) -> None:
-        self._core, self.modules = core, modules
-        self._growing: GrowingHead | None = None
-
-    @property
-    def output(self) -> Any:
-        """The layer that gives the logits."""
-        return _linears(self.modules)[-1]
-
-    @property
-    def closed(self) -> int:
-        """How many classes belong to earlier tasks."""
-        return len(getattr(self.output, "closed_weight", ()))
-
-    def weights(self) -> list[nn.Parameter]:
-        """Return the head's parameters."""
-        return [weight for module in self.modules for weight in module.parameters()]
-
-    def size(self) -> int:
-        """Count the head's values, frozen rows included."""
-        values = (value for module in self.modules for value in module.state_dict().values())
-        return sum(value.numel() for value in values if value.is_floating_point())
-
-    def grow(self, new_classes: int) -> None:
-        """Add classes. Every method gets the continual ones' frozen rows and masked loss."""
-        self._growing = self._growing or GrowingHead(self._core, self.modules)
-        self._growing.grow(new_classes)
-
-    def release(self) -> None:
-        """Leave plain layers, which PEFT and Transformers load without this package."""
-        if self._growing:
-            self._growing.release()
-            self._growing = None
-
-    @torch.no_grad()
-    def clear(self) -> None:
-        """Set the open classes' rows to zero."""
-        if not _linears(self.modules):
-            raise InputError(
-                "zero_rows needs a linear head, and this method has none. Leave it out."
-            )
-        getattr(self.output, "open_weight", self.output.weight).zero_()
-
-    @torch.no_grad()
-    def set_means(self, features: Tensor, labels: Tensor, earlier: int) -> None:
-        """Point each open class's row at its mean feature, so that the nearest by cosine wins.
-
-        Args:
-            features: The output layer's inputs, one row for each example.
-            labels: Their classes.
-            earlier: How many tasks have set these rows before. The new mean joins theirs.
-        """
-        prefix = "open_" if isinstance(self.output, GrowingLinear) else ""
-        weight, bias = (getattr(self.output, prefix + name) for name in ("weight", "bias"))
-        sums = torch.zeros(weight.shape).index_add_(0, labels - self.closed, features.float())
-        weight.copy_(normalize(earlier * normalize(weight) + normalize(sums).to(weight)))
-        if bias is not None:
-            bias.zero_()
-
-    @torch.no_grad()
-    def fix(self, features: Tensor, labels: Tensor) -> None:
-        """Set the rows as :meth:`set_means` does, at a length that a loss can train against."""
-        self.set_means(features, labels, earlier=0)
-        self.output.weight.mul_(_SHARPNESS / features.float().norm(dim=1).mean().item())
-
-
-def _linears(modules: list[nn.Module]) -> list[Any]:
-    inside = (layer for module in modules for layer in module.modules())
-    return [layer for layer in inside if isinstance(layer, nn.Linear | GrowingLinear)]
-
-
-@torch.no_grad()
-def _prepare_head(base: models.Base, *, pass_through: bool) -> None:
-    """Put the head in float32, and draw its output layer anew even if the checkpoint has one.
-
-    With ``pass_through``, any hidden layers of the head hand on the backbone's features, shrunk to
-    where their activation is linear, in place of a random projection of them.
-    """
-    heads = [getattr(base.model, name) for name in find_heads(base.model)]
-    for module in (*heads, *map(base.model.get_submodule, base.unset)):
-        module.float()
-    layers = _linears(heads)
-    for layer in layers if pass_through else layers[-1:]:
-        if layer is layers[-1]:
-            layer.weight.normal_(std=0.02)
-        else:
-            nn.init.eye_(layer.weight).mul_(0.01)
-        if layer.bias is not None:
-            layer.bias.zero_()
-
-
-def read_by(layer: nn.Module, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Run the model. Return what a layer of its head needs of each example, and the logits."""
-    seen: list[Tensor] = []
-    with layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-        logits = model(**batch)["logits"]
-    (found,) = seen
-    if found.ndim != 3 or "attention_mask" not in batch:
-        return found, logits
-    if any(layer.children()):  # a head of several layers, as RoBERTa's, reads the first token
-        return found[:, :1], logits
-    last = batch["attention_mask"].sum(dim=1) - 1  # a decoder keeps the scores of the last
-    return found[torch.arange(len(found)), last], logits

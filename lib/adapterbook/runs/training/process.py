@@ -19,6 +19,7 @@ import transformers
 from accelerate.state import AcceleratorState, PartialState
 
 from adapterbook.errors import InputError
+from adapterbook.runs.training import kept
 
 
 @contextmanager
@@ -79,7 +80,7 @@ class PeakMemory:
     """The peak since entry: of allocated memory on CUDA, and otherwise of resident memory.
 
     The system's own high-water mark would be that of the largest run in a reused worker, so
-    resident memory is sampled.
+    resident memory is sampled. What the worker keeps for later runs does not count.
     """
 
     _settled = 0  # resident bytes after the last sweep
@@ -118,5 +119,5 @@ class PeakMemory:
         """Return the peak so far, in bytes."""
         if self.device.type == "cuda":
             return torch.cuda.max_memory_allocated(self.device)
-        self._peak = max(self._peak, self._process.memory_info().rss)
+        self._peak = max(self._peak, self._process.memory_info().rss - kept.held())
         return self._peak

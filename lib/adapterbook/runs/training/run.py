@@ -15,9 +15,10 @@ from adapterbook.data.cutting import sample
 from adapterbook.data.task import Task, describe
 from adapterbook.errors import InputError
 from adapterbook.runs.files import writing
+from adapterbook.runs.precision import Precisions
 from adapterbook.runs.record import Outcome, rounded
 from adapterbook.runs.spec import Spec
-from adapterbook.runs.training import adapting, process, saved
+from adapterbook.runs.training import adapting, bf16, kept, process, saved
 from adapterbook.runs.training.bench import Bench, probe
 from adapterbook.runs.training.encoding import Examples, Row
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor, loss, mark, marks
@@ -36,7 +37,8 @@ def train(spec: Spec, workdir: Path, progress: Progress | None = None) -> Outcom
         workdir: A folder for this run alone. The result is left in ``workdir / "adapter"``.
         progress: Called with the steps done and the steps in all, over every task.
     """
-    with process.quiet(), process.PeakMemory(process.join(spec.device)) as memory:
+    spec, device = Precisions().settle(spec), process.join(spec.device)
+    with process.quiet(), kept.in_run(), process.PeakMemory(device) as memory, bf16.products(spec):
         return _Run(spec, Path(workdir), progress or (lambda done, total: None), memory).finish()
 
 
@@ -90,6 +92,7 @@ class _Run:
             data={**self.data, "truncated": dict(truncated), **local},
             model_revision=revision or None,
             optimizer=self.spec.training.optimizer if history.logs else None,
+            attention=getattr(self.learner.core.config, "_attn_implementation", "own"),
             **history.model_dump(include={"train_seconds", "seconds", "peak_memory_bytes"}),
         )
 
@@ -115,7 +118,11 @@ class _Run:
             learner.begin_task(examples, resumed=history.step > 0)
             if learner.steps:
                 state, self.optimizer_state = self.optimizer_state, None
-                rows = Examples(examples.rows + self._replayed(index))
+                more = self._replayed(index)
+                rows = Examples(examples.rows + more) if more else examples
+                training = self.spec.training
+                if not training.augment and training.steps * training.batch_size >= len(rows.rows):
+                    rows = learner.lowered(rows)
                 fit(learner, rows, self._on_step, start=history.step, optimizer_state=state)
             learner.end_task(examples)
             history.truncated = dict(Counter(history.truncated) + examples.truncated)

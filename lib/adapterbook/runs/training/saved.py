@@ -10,7 +10,7 @@ import json
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal
@@ -26,11 +26,13 @@ from adapterbook.data.pixels import upright_rgb
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError
 from adapterbook.formats import FORMAT, check_format
+from adapterbook.methods.targets import block_of
 from adapterbook.runs.files import damaged, write_whole, writing
 from adapterbook.runs.inputs import tasks_of
+from adapterbook.runs.precision import Precisions
 from adapterbook.runs.registry import registration, resolve
 from adapterbook.runs.spec import Spec
-from adapterbook.runs.training import kinds, process
+from adapterbook.runs.training import bf16, kinds, process
 from adapterbook.runs.training.evaluation import Exam, evaluate, fastest
 from adapterbook.runs.training.learner import Diverged, Learner, Problem
 from adapterbook.runs.training.models import name_classes
@@ -49,7 +51,7 @@ _LEARNERS: dict[Kind, type | str] = {
 def learner_for(spec: Spec, problem: Problem, revision: str | None = None) -> Learner:
     """Build the kind of learner that a problem needs."""
     kind = kinds.Baseline if registration(spec.method.name).baseline else _LEARNERS[problem.kind]
-    return resolve(kind)(spec, problem, revision)
+    return resolve(kind)(Precisions().settle(spec), problem, revision)
 
 
 def save(learner: Learner, folder: Path) -> int:
@@ -93,7 +95,8 @@ def reopen(folder: Path, device: str | None = None) -> Learner:
         raise InputError(f"{path} is missing or damaged. Give a run's adapter folder.") from error
     finally:
         check_format(version, path)
-    learner = learner_for(spec.but(device=device or spec.device), problem, revision)
+    spec = _as_trained(spec, folder).but(device=device or spec.device)
+    learner = learner_for(spec, problem, revision)
     if revision not in (learner.revision, (learner.revision or "").partition("+")[0]):
         raise InputError(
             f"{spec.model} has changed since {folder} was trained on it. Restore its weights, "
@@ -103,11 +106,25 @@ def reopen(folder: Path, device: str | None = None) -> Learner:
     return learner
 
 
+def _as_trained(spec: Spec, folder: Path) -> Spec:
+    """Drop a ``layers_to_transform`` that stands beside full names, where PEFT has ignored it."""
+    options = dict(spec.method.options)
+    if options.pop("layers_to_transform", None) is not None:
+        with suppress(OSError, ValueError):  # loading the weights says what is wrong
+            config = json.loads((folder / "adapter_config.json").read_bytes())
+            ignored = any(map(block_of, config["target_modules"]))
+            if ignored and config["layers_to_transform"] is not None:
+                return spec.but(method=spec.method.but(options=options))
+    return spec
+
+
 @contextmanager
 def _in_use(adapter: str | PathLike[str], device: str | None) -> Iterator[Learner]:
     with process.quiet():
         try:
-            yield reopen(Path(adapter), device)
+            learner = reopen(Path(adapter), device)
+            with bf16.products(learner.spec):
+                yield learner
         except Diverged:
             raise InputError(
                 f"The model outputs NaN or infinity under the weights in {adapter}. "

@@ -15,7 +15,7 @@ from adapterbook.errors import InputError
 from adapterbook.runs.estimate import Speed
 from adapterbook.runs.machine import thread_limits
 from adapterbook.runs.spec import Spec
-from adapterbook.runs.training import adapting, process, saved
+from adapterbook.runs.training import adapting, bf16, process, saved
 from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.learner import Diverged, Problem
 from adapterbook.runs.training.loop import fit
@@ -32,7 +32,7 @@ def time_run(spec: Spec, task: Task) -> Speed:
     rates = {"lr": _LEARNING_RATE, "head_lr": None, "alpha_lr": None, "router_lr": None}
     steps = 1 + _STEPS if spec.training.steps else 0
     short = spec.but(training=spec.training.but(steps=steps, **rates))
-    with _as_a_worker():
+    with _as_a_worker(spec):
         adapting.check(spec)
         try:
             encode, train, score = _example_seconds(short, task)
@@ -52,19 +52,19 @@ def time_run(spec: Spec, task: Task) -> Speed:
 
 def time_setup(spec: Spec, task: Task) -> float:
     """Return only the seconds that it takes to set a run up."""
-    with _as_a_worker():
+    with _as_a_worker(spec):
         start = _now()
         saved.learner_for(spec, Problem.of([task]))
         return _now() - start + _OVERHEAD
 
 
 @contextmanager
-def _as_a_worker() -> Iterator[None]:
+def _as_a_worker(spec: Spec) -> Iterator[None]:
     """Use a worker's number of threads, and leave this process as it was."""
     threads = torch.get_num_threads()
     torch.set_num_threads(int(thread_limits()["OMP_NUM_THREADS"].split(",")[0]))
     try:
-        with process.quiet(), torch.random.fork_rng(devices=[]):
+        with process.quiet(), torch.random.fork_rng(devices=[]), bf16.products(spec):
             yield
     finally:
         torch.set_num_threads(threads)
