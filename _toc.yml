@@ -65,6 +65,8 @@ parts:
         sections:
           - file: notebooks/your_data
       - file: book/scaling
+        sections:
+          - file: notebooks/precision
       - file: book/new-method
   - caption: Reference
     chapters:
