@@ -9,11 +9,13 @@ import torch
 from adapterbook.errors import unknown
 from adapterbook.notebooks.costs import Benchmark, folders
 from adapterbook.runs.training.process import quiet
-from benchmarks import adamss, lift, llama, new_classes, pfd, pipeline, steps
+from benchmarks import adamss, lift, llama, new_classes, pfd, pipeline, runs, steps
 from benchmarks.harness import Bench
 
 BENCHMARKS = {
     "training": pipeline.training,
+    "runs": runs.whole,
+    "peak": runs.peak,
     "adamss": steps.adamss,
     "adamss_start": adamss.start,
     "adamss_rivals": adamss.step,

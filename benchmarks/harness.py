@@ -6,6 +6,7 @@
 import gc
 import time
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -114,7 +115,12 @@ def disturb(model: Any) -> Any:
 
 
 def stepper(
-    model: Any, batch: Batch, total: int = 1000, coto: ab.CoTo | None = None, optimizer: Any = None
+    model: Any,
+    batch: Batch,
+    total: int = 1000,
+    coto: ab.CoTo | None = None,
+    optimizer: Any = None,
+    bf16: bool = False,
 ) -> Arm:
     """Return one whole training step: forward, backward, fused AdamW by default, and hooks."""
     from adapterbook.runs.training.kinds import answer_loss
@@ -128,10 +134,11 @@ def stepper(
 
     def step() -> torch.optim.Optimizer:
         optimizer.zero_grad()
-        if causal:
-            loss = answer_loss(model, model.get_output_embeddings(), batch, routed=routed)
-        else:
-            loss = model(**batch).loss
+        with torch.autocast("cpu", torch.bfloat16) if bf16 else nullcontext():
+            if causal:
+                loss = answer_loss(model, model.get_output_embeddings(), batch, routed=routed)
+            else:
+                loss = model(**batch).loss
         (loss + method.penalty() if method else loss).backward()
         optimizer.step()
         return optimizer

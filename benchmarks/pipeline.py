@@ -17,7 +17,7 @@ from adapterbook.data import user
 from adapterbook.notebooks.costs import Measurement
 from adapterbook.runs.inputs import tasks_of
 from adapterbook.runs.record import Outcome, Record
-from adapterbook.runs.spec import Data, Method, Spec, Training
+from adapterbook.runs.spec import Data, Method, Precision, Spec, Training
 from adapterbook.runs.store import Store
 from adapterbook.runs.training.encoding import IGNORE, Examples, Row
 from adapterbook.runs.training.evaluation import fastest
@@ -28,19 +28,21 @@ from adapterbook.runs.training.saved import learner_for
 from benchmarks.harness import Bench, agree, disturb
 
 
-def _learner(bench: Bench, model: str, data: Data, method: Method) -> tuple[Learner, Any]:
+def _learner(
+    bench: Bench, model: str, data: Data, method: Method, precision: Precision = "fp32"
+) -> tuple[Learner, Any]:
     training = Training(steps=2 if bench.smoke else 6, lr=1e-5, batch_size=8)
     spec = Spec(model=bench.name(model), data=data, method=method, training=training)
     (task,) = tasks_of(spec)
-    learner = learner_for(spec, Problem.of([task]))
+    learner = learner_for(spec.but(precision=precision), Problem.of([task]))
     disturb(learner.model)
     return learner, task
 
 
-def _mawps(bench: Bench) -> tuple[Learner, Any]:
+def _mawps(bench: Bench, precision: Precision = "fp32") -> tuple[Learner, Any]:
     data = Data(name="generated/sums" if bench.smoke else "arithmetic/mawps")
     options = {"r": 16, "lora_alpha": 16, "target_modules": "all-linear"}
-    return _learner(bench, "smollm", data, Method(name="lora", options=options))
+    return _learner(bench, "smollm", data, Method(name="lora", options=options), precision)
 
 
 def _sample(examples: Examples, count: int) -> Examples:
@@ -56,9 +58,9 @@ def _typical(examples: Examples, batches: np.ndarray, count: int) -> list[Row]:
 
 
 def training(bench: Bench) -> Iterator[Measurement]:
-    """Our path against a stock Trainer, each on typical batches of its own epoch."""
-    learner, task = _mawps(bench)
-    everything, stock = learner.encode(task.train), copy.deepcopy(learner.model)
+    """Our path at its own precision against a stock Trainer in fp32, each on typical batches."""
+    (learner, task), stock = _mawps(bench, "auto"), _mawps(bench)[0].model
+    everything, half = learner.encode(task.train), learner.spec.precision == "bf16"
     steps = len(everything.rows) // 8
     grouped = plan(everything.lengths(), steps, 8, (0,))
     shuffled = np.random.default_rng(0).permutation(grouped.flatten()).reshape(steps, 8)
@@ -74,7 +76,8 @@ def training(bench: Bench) -> Iterator[Measurement]:
     collate = DataCollatorForSeq2Seq(learner.encoder.tokenizer)
     with torch.no_grad():
         ours = learner.loss(learner.net, learner.collate(theirs[:8]))
-        torch.testing.assert_close(ours, stock(**collate(rows[:8])).loss)
+        loose = {"rtol": 0.05, "atol": 0.0} if half else {}
+        torch.testing.assert_close(ours, stock(**collate(rows[:8])).loss, **loose)
 
     def stock_epoch() -> None:
         with tempfile.TemporaryDirectory() as folder:
@@ -94,7 +97,8 @@ def training(bench: Bench) -> Iterator[Measurement]:
     yield Measurement(
         name="steps",
         setting=f"{bench.name('smollm')}, LoRA of rank 16 on all projections, "
-        f"{learner.steps} steps of 8 examples of {learner.spec.data.name}",
+        f"{learner.steps} steps of 8 examples of {learner.spec.data.name}, "
+        f"ours in {learner.spec.precision}",
         samples=bench.race(arms, 3, warm=0),
     )
 
@@ -115,7 +119,7 @@ def evaluation(bench: Bench) -> Iterator[Measurement]:
     samples = bench.race({"ours": ours, "plain": plain}, 3, warm=0)
     if answers["ours"] != answers["plain"]:
         raise AssertionError("Merging or sorting changed an answer.")
-    setting = f"{bench.name('smollm')}, 64 questions in batches of 32, 4 new tokens"
+    setting = f"{bench.name('smollm')}, 64 questions, 4 new tokens"
     yield Measurement(name="generation", setting=setting, samples=samples)
 
 

@@ -36,7 +36,8 @@ def adamss(bench: Bench) -> Iterator[Measurement]:
         )
 
 
-def _sequence(model: Any, tasks: int, batches: Any = None) -> Any:
+def sequence(model: Any, tasks: int, batches: Any = None) -> Any:
+    """Bring a continual adapter to its last of so many tasks."""
     for task in range(tasks):
         if task:
             ab.next_task(model)
@@ -50,7 +51,7 @@ def sd_lora(bench: Bench) -> Iterator[Measurement]:
     """SD-LoRA at 2, 20 and 200 tasks, and merged."""
     load = partial(bench.model, "dinov2", 112)
     models = {
-        f"SD-LoRA, task {tasks}": _sequence(get_peft_model(load(), ab.SDLoraConfig()), tasks)
+        f"SD-LoRA, task {tasks}": sequence(get_peft_model(load(), ab.SDLoraConfig()), tasks)
         for tasks in (2, 20, 200)
     }
     ours, base = models["SD-LoRA, task 20"], load()
@@ -71,7 +72,7 @@ def pfd(bench: Bench) -> Iterator[Measurement]:
         one = lora(bench.model(name), 4)
         batches = partial(bench.batch, one.get_base_model(), tokens=tokens)
         ours = get_peft_model(bench.model(name), ab.PFDConfig(r=4, lora_alpha=4))
-        ours = _sequence(ours, 15, partial(batches, 1))
+        ours = sequence(ours, 15, partial(batches, 1))
         for site, layer in adapted_modules(one).items():
             block = method_of(ours).updates[site].blocks()[3]
             layer.lora_A.default.weight.data = block.A.contiguous()
