@@ -69,23 +69,23 @@ def distributed() -> bool:
 def take_from_first_rank(updates: Iterable[nn.Module]) -> None:
     """Load the first rank's tensors, whatever their sizes, into every other rank's updates."""
     for update in updates if distributed() else ():
-        state = {name: of_first_rank(tensor) for name, tensor in update.state_dict().items()}
+        state = {name: of_rank(tensor) for name, tensor in update.state_dict().items()}
         if dist.get_rank() > 0:
             update.load_state_dict(state)
 
 
-def of_first_rank(own: Tensor) -> Tensor:
-    """Return what the first rank has in place of this tensor."""
+def of_rank(own: Tensor, rank: int = 0) -> Tensor:
+    """Return what one rank, by default the first, has in place of this tensor."""
     if not distributed():
         return own
     device = "cuda" if own.is_cpu and dist.get_backend() == "nccl" else own.device
-    dist.broadcast(shape := torch.tensor(own.shape, dtype=torch.long, device=device), src=0)
-    if dist.get_rank() == 0:
+    dist.broadcast(shape := torch.tensor(own.shape, dtype=torch.long, device=device), src=rank)
+    if dist.get_rank() == rank:
         tensor = own.to(device).contiguous()
     else:
         tensor = own.new_empty(shape.tolist(), device=device)
     if tensor.numel():
-        dist.broadcast(tensor, src=0)
+        dist.broadcast(tensor, src=rank)
     return tensor
 
 
@@ -329,6 +329,8 @@ class Method(Driven):
     needs_its_base: ClassVar[bool] = False
     #: Whether forward passes now serve only to take its statistics, so its head may lack means.
     collecting = False
+    #: What its file holds of the base model, if that was read before FSDP sharded it.
+    of_base: dict[str, Tensor] | None = None
 
     def __init__(self, config: Any, model: nn.Module, bases: dict[str, nn.Module]) -> None:
         self.config, self.model, self.bases = config, model, bases
@@ -339,6 +341,11 @@ class Method(Driven):
             update.method = self
         self.first = next(iter(self.updates.values()))
         self.head: Any = None
+
+    @property
+    def fsdp_root(self) -> nn.Module | None:
+        """The PEFT model, if FSDP shards it. All ranks must then call it together, and no part."""
+        return vars(self.model).get("fsdp_root")
 
     @property
     def needs_hooks(self) -> bool:

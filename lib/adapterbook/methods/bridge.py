@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import partial
@@ -34,14 +34,13 @@ from adapterbook.methods.files import (
     check_name,
     check_weights,
     drawn_layers,
-    drawn_weights,
-    sketch,
+    of_base,
 )
 from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
 from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
 from adapterbook.methods.targets import find_heads
-from adapterbook.methods.weights import is_quantised, keep_unpacked, matrix
+from adapterbook.methods.weights import is_quantised, is_sharded, keep_unpacked, matrix
 from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
@@ -90,7 +89,7 @@ class Tuner(BaseTuner):
     method_type: ClassVar[type[Method]]
     methods: dict[str, Method]
     #: One adapted layer of each adapter, which says whether that is in use.
-    probe: list[nn.Module]
+    probe: list[Any]
 
     def __init__(self, model: nn.Module, config: Any, adapter_name: str, **options: Any) -> None:
         if hasattr(model, "peft_config"):  # PEFT would overwrite that adapter's config
@@ -255,6 +254,8 @@ class Tuner(BaseTuner):
         """Serve PEFT's ``adapter_names``, which gives each row of a batch its own adapter."""
         for wrap in self.wraps:  # PEFT comes here before every call
             wrap.resurface()
+        for layer in self.probe:
+            check_unsharded(layer.ab_update.parameters())
         names = inputs.get("adapter_names") or ()
         for name in set(names) - {"__base__"}:
             if name not in self.methods:
@@ -291,6 +292,10 @@ class Tuner(BaseTuner):
                 "the base with the same BitsAndBytesConfig, call base.dequantize(), and merge "
                 "PeftModel.from_pretrained(base, folder)."
             )
+        if "fsdp_root" in vars(self.model):
+            raise InputError(
+                "FSDP has sharded the base model. Save the adapter, and merge it in one process."
+            )
         super()._check_merge_allowed()
         self._fit_heads()
 
@@ -326,11 +331,7 @@ class Tuner(BaseTuner):
         own = {k: v for k, v in model.state_dict().items() if f"{UPDATE}{adapter_name}." in k}
         state = {key: state_dict.get(key, tensor) for key, tensor in own.items()}
         method = method_of(model, adapter_name)
-        saved = method.config.modules_to_save or ()
-        for name, tensor in drawn_weights(method.model, saved).items():
-            if not tensor.is_meta:
-                state[PREFIX + name] = tensor.detach()
-        return state | ({SKETCH: sketch(method)} if method.needs_its_base else {})
+        return state | (of_base(method) if method.of_base is None else method.of_base)
 
     @classmethod
     def _remap_adapter_state_dict_for_load(
@@ -359,6 +360,15 @@ class Tuner(BaseTuner):
         if base is not None:
             check_base(base, method_of(model, adapter_name))
         return {keys.get(name, PREFIX + name): tensor for name, tensor in given.items()}
+
+
+def check_unsharded(parameters: Iterable[Tensor]) -> None:
+    """Refuse an adapter that FSDP has sharded."""
+    if any(map(is_sharded, parameters)):
+        raise InputError(
+            "FSDP must leave this adapter whole. Give Trainer callbacks=[adapterbook.Callback()], "
+            "or call adapterbook.attach after making the Accelerator and before its prepare."
+        )
 
 
 def _check_unquantised(model: nn.Module, saved: list[str]) -> None:

@@ -14,6 +14,7 @@ from adapterbook.methods.base import distributed, generator
 from adapterbook.methods.bridge import method_of
 from adapterbook.methods.coto import CoTo, remove_gates
 from adapterbook.methods.pfd import PFD
+from adapterbook.methods.sharding import expect_sharding
 from adapterbook.methods.stepping import Attachment, attach, check_whole, progress_of, unwrapped
 
 
@@ -38,13 +39,15 @@ class Callback(TrainerCallback):
         if distributed() and (method := method_of(kwargs["model"])) is not None:
             method.initialise()
             method.agree()
+        if self._coto is not None or method_of(kwargs["model"]) is not None:
+            expect_sharding(kwargs["model"])
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         model, optimizer, coto = kwargs["model"], unwrapped(kwargs["optimizer"]), self._coto
         if coto is None and method_of(model) is None:
             remove_gates(model)
             return
-        check_whole(bool(args.n_gpu > 1 or args.fsdp or args.deepspeed))
+        check_whole(bool(args.n_gpu > 1 or args.deepspeed))
         _check_packing(model, args)
         if isinstance(coto, CoTo) and coto.seed is None:
             coto = replace(coto, seed=args.seed)
@@ -100,5 +103,8 @@ def _set_head(head: Any, loader: Any, args: Any, steps: int) -> None:
     def batches() -> Iterator[Any]:  # starting a loader draws a seed, so it waits for `fill`
         yield from DataLoader(data, size, sampler=order, collate_fn=loader.collate_fn)
 
-    (sample := head.new_sample()).fill(islice(batches(), most))
+    sample = head.new_sample()
+    pooled, sample.pooled = sample.pooled, False
+    sample.fill(islice(batches(), most))
+    sample.pooled = pooled
     head.take(sample, args.label_smoothing_factor)

@@ -10,8 +10,11 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple, Self
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+
+from adapterbook.methods.base import of_rank
 
 #: The ridge of the map that follows the features' drift, as a share of their mean variance.
 _RIDGE = 3.0
@@ -99,6 +102,8 @@ class Sample:
         self.room = PER_CLASS
         #: The classes whose data it has been through, and of which it takes no more.
         self.sealed: set[int] = set()
+        #: Whether it takes the batches of all ranks, so that they can run it together under FSDP.
+        self.pooled = False
         #: Whether it has been offered labels of any kind.
         self.labelled = False
         #: The head's statistics when the sample was begun, and the examples' features then.
@@ -109,6 +114,16 @@ class Sample:
 
     def offer(self, batch: Mapping[str, Any]) -> None:
         """Keep those rows of a model's inputs whose classes have room."""
+        if not self.pooled or batch.get("labels") is None or self._is_full():
+            return self._offer(batch)
+        for rank in range(dist.get_world_size()):
+            tensors = ((name, v) for name, v in batch.items() if isinstance(v, Tensor))
+            self._offer({**batch, **{name: of_rank(v.detach(), rank) for name, v in tensors}})
+
+    def _is_full(self) -> bool:
+        return all(c in self.sealed or self.counts[c] >= self.room for c in self.classes)
+
+    def _offer(self, batch: Mapping[str, Any]) -> None:
         if (labels := batch.get("labels")) is None:
             return
         self.labelled = True
@@ -136,7 +151,7 @@ class Sample:
         with torch.random.fork_rng([]):  # so that training draws what it would have drawn
             for batch in batches if self.classes else ():
                 self.offer(batch)
-                if all(self.counts[label] >= self.room for label in self.classes):
+                if self._is_full():
                     break
 
     def labels(self) -> Tensor:

@@ -58,6 +58,8 @@ def export_lora(model: nn.Module, path: str | os.PathLike[str], task: int | None
         )
     if task is not None and not isinstance(method, PFD):
         raise InputError(f"{method.title} exports whole, and only PFD by task. Leave task out.")
+    if method.fsdp_root is not None:
+        raise InputError("FSDP has sharded this model. Save it, and export it in one process.")
     if method.head is not None:
         method.head.refresh()
     with _unmerged(model):

@@ -103,6 +103,13 @@ def sketch(method: Method) -> Tensor:
     return torch.stack(rows).float()
 
 
+def of_base(method: Method) -> dict[str, Tensor]:
+    """Return what a method's file holds of its base model: drawn weights, and perhaps a sketch."""
+    drawn = drawn_weights(method.model, method.config.modules_to_save or ()).items()
+    state = {PREFIX + name: tensor.detach() for name, tensor in drawn if not tensor.is_meta}
+    return state | ({SKETCH: sketch(method)} if method.needs_its_base else {})
+
+
 def check_base(saved: Tensor, method: Method) -> None:
     """Refuse a base model whose :func:`sketch` is not the saved one, beyond rounding."""
     own = sketch(method)

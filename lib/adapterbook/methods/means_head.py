@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
-from adapterbook.methods.base import evaluating, of_first_rank
+from adapterbook.methods.base import evaluating, of_rank
 from adapterbook.methods.class_means import Moments, Sample
 from adapterbook.methods.files import is_loaded
 from adapterbook.methods.heads import FAR, GrowingHead, GrowingLinear
@@ -49,6 +49,16 @@ class MeansLinear(GrowingLinear):
         linear.register_buffer("fitted", linear.weight.new_empty(0))
         linear.notes = {name: torch.empty(0) for name in _NOTES}
         return super().adopt(linear, on_resize)
+
+    def __getattr__(self, name: str) -> Any:
+        """Give the notes as attributes too, since FSDP looks each key of a state up as one."""
+        return self.notes[name] if name in _NOTES else super().__getattr__(name)
+
+    def named_buffers(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """List the notes too, for FSDP's checkpoints. A whole model's list does not come here."""
+        yield from super().named_buffers(prefix, *args, **kwargs)
+        for name, note in self.notes.items():
+            yield f"{prefix}.{name}".lstrip("."), note.to(self.fitted.device)
 
     def release(self) -> None:
         super().release()
@@ -145,6 +155,7 @@ class MeansHead(GrowingHead):
         """Return an empty sample, which wants the open task's classes if it keeps means."""
         sample = Sample(range(self.start, self.output.out_features) if self.by_means else range(0))
         sample.earlier = self.output.moments() if self.by_means else None
+        sample.pooled = self.method.fsdp_root is not None
         return sample
 
     def take(self, sample: Sample, smoothing: float = 0.0) -> None:
@@ -156,7 +167,7 @@ class MeansHead(GrowingHead):
             self.sample, self.fitted_to = sample, None
             self.refresh(smoothing)
         for row in self.output.parameters() if sample.classes else ():
-            row.data.copy_(of_first_rank(row.data))
+            row.data.copy_(of_rank(row.data))
 
     def refresh(self, smoothing: float | None = None) -> None:
         """Take the means again, if the adapter has changed since they were taken.
@@ -213,7 +224,7 @@ class MeansHead(GrowingHead):
                         k: v.to(device) if torch.is_tensor(v) else v for k, v in batch.items()
                     }
                     del inputs["labels"]
-                    parts.append(self.model(**inputs)[0].float().cpu())
+                    parts.append((self.method.fsdp_root or self.model)(**inputs)[0].float().cpu())
         finally:
             self.output.transparent = False
         return torch.cat(parts).tensor_split([self.output.in_features], dim=1)

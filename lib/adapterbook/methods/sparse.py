@@ -348,6 +348,11 @@ class Copyable(Update):
         finally:
             vars(self).update({name: self._buffers.pop(name) for name in self.resizable})
 
+    def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        """List them all, for FSDP's checkpoints. A whole model's list does not come here."""
+        with self._as_buffers():
+            return iter(list(super().named_buffers(*args, **kwargs)))
+
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
         with self._as_buffers():
             return super()._apply(*args, **kwargs)

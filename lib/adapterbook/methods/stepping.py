@@ -13,9 +13,10 @@ from torch.optim.optimizer import (
 
 from adapterbook.errors import InputError
 from adapterbook.methods.base import IN_TRAINING, Driven, Step
-from adapterbook.methods.bridge import method_of
+from adapterbook.methods.bridge import check_unsharded, method_of
 from adapterbook.methods.coto import CoTo, Gates, remove_gates
 from adapterbook.methods.options import Count, check
+from adapterbook.methods.sharding import SHARDED, complete_state, expect_sharding, unpack
 from adapterbook.methods.wrapping import Wrap
 
 
@@ -37,6 +38,8 @@ class Attachment:
             optimizer.register_step_post_hook(self._after),
             Wrap(optimizer, "load_state_dict", self._load),  # bitsandbytes calls no hook there
         ]
+        if self._driven and expect_sharding(model):
+            self._handles.append(optimizer.register_state_dict_post_hook(complete_state))
         optimizer.adapterbook = self
         self._begin()
 
@@ -69,8 +72,8 @@ class Attachment:
             each.begin_step(self._step())
 
     def _before(self, *_: Any) -> None:
-        self._stepping = True
-        for each in self._driven:
+        self._stepping = not _only_makes_state(self._optimizer)
+        for each in self._driven if self._stepping else ():
             each.before_update(self._step())
 
     def _after(self, *_: Any) -> None:
@@ -92,7 +95,8 @@ def attach(
 
     Call it once, before the first forward pass. To resume, load the adapter and the optimiser's
     state, before or after this call. With several processes, call it in each, before wrapping the
-    model in ``DistributedDataParallel``.
+    model in ``DistributedDataParallel``. For FSDP2, call it after making the ``Accelerator`` and
+    before its ``prepare``.
 
     Args:
         model: A PEFT model.
@@ -108,6 +112,7 @@ def attach(
         check_whole(any(map(_is_split, model.modules())))
     if method is not None:
         _check_current(optimizer)
+        check_unsharded(method.parameters())
         if not _holds(optimizer, method):
             raise InputError(
                 "The optimiser does not train this adapter. Build it from the PEFT model's "
@@ -124,16 +129,17 @@ def attach(
 
 
 def check_whole(split: bool) -> None:
-    """Refuse a model that is ``split`` into shards, or into replicas within one process."""
+    """Refuse a model that is ``split`` other than by FSDP2, or into replicas within one process."""
     if split:
         raise InputError(
-            "These methods do not run under DataParallel, FSDP or DeepSpeed. Start one process "
-            "for each GPU with torchrun or accelerate launch, or make only one GPU visible."
+            "These methods do not run under DataParallel, FSDP1 or DeepSpeed. Start one process "
+            "for each GPU with torchrun or accelerate launch, under DDP or FSDP2, or make only one "
+            "GPU visible."
         )
 
 
 def _is_split(module: nn.Module) -> bool:
-    sharded = {"FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine"}
+    sharded = {"FullyShardedDataParallel", "DeepSpeedEngine"}
     if isinstance(module, nn.DataParallel):
         return len(module.device_ids) > 1
     return any(parent.__name__ in sharded for parent in type(module).__mro__)
@@ -148,10 +154,21 @@ def unwrapped(optimizer: Any) -> Any:
 
 def progress_of(optimizer: Any, done: int = 0) -> dict[str, Any]:
     """Return the progress stored in an optimiser, which starts at ``done`` if there is none."""
-    return optimizer.param_groups[0].setdefault("adapterbook", {"done": done, "memory": {}})
+    group = optimizer.param_groups[0]
+    if not isinstance(found := group.get("adapterbook"), dict):  # FSDP's checkpoints hold bytes
+        group["adapterbook"] = unpack(found) if found else {"done": done, "memory": {}}
+    return group["adapterbook"]
 
 
-def _holds(optimizer: Any, method: Driven) -> bool:
+def _only_makes_state(optimizer: Any) -> bool:
+    """Whether this is the empty step by which FSDP's checkpoints have an optimiser make state."""
+    if not SHARDED or optimizer.state or any(group.get("lr") for group in optimizer.param_groups):
+        return False
+    trains = any(_holds(optimizer, method) for method in IN_TRAINING)
+    return not trains and any(_holds(optimizer, model) for model in SHARDED)
+
+
+def _holds(optimizer: Any, method: Driven | nn.Module) -> bool:
     own = {id(p) for p in method.parameters() if p.requires_grad}
     return any(id(p) in own for group in optimizer.param_groups for p in group["params"])
 
@@ -166,6 +183,8 @@ def _check_current(optimizer: Any) -> None:
 
 def _before_any_step(optimizer: Any, *_: Any) -> None:
     """Catch the mistakes that would otherwise look like training."""
+    if _only_makes_state(optimizer):
+        optimizer.param_groups[0].setdefault("adapterbook", b"")  # for a checkpoint to load into
     if IN_TRAINING:
         _check_current(optimizer)
     for method in [method for method in IN_TRAINING if _holds(optimizer, method)]:

@@ -25,6 +25,8 @@ from adapterbook.methods.wrapping import Wrap
 _CURRENT: ContextVar["Call | None"] = ContextVar("pfd_call", default=None)
 #: Under this name, a cache or an encoder's output carries the routes that made it.
 _TAG = "pfd_routes"
+#: The functions by which Transformers' layers, and FSDP's wrappers, checkpoint activations.
+_CHECKPOINTS = ("_gradient_checkpointing_func", "checkpoint_fn")
 
 
 @dataclass(eq=False)
@@ -236,14 +238,15 @@ class Calls:
     def _binding_checkpoints(self, call: Call) -> Iterator[None]:
         """Make checkpointed layers recompute with this call's routes, whatever runs meanwhile."""
         layers = [m for m in self.checkpointed if m.gradient_checkpointing]
-        plain = [vars(layer).get("_gradient_checkpointing_func") for layer in layers]
-        for layer, checkpoint in zip(layers, plain, strict=True):
-            layer._gradient_checkpointing_func = partial(_checkpoint_in, call, checkpoint)
+        layers += self.model.modules() if call.method.fsdp_root else ()
+        plain = {(m, n): vars(m)[n] for m in layers for n in _CHECKPOINTS if n in vars(m)}
+        for (layer, name), checkpoint in plain.items():
+            setattr(layer, name, partial(_checkpoint_in, call, checkpoint))
         try:
             yield
         finally:
-            for layer, checkpoint in zip(layers, plain, strict=True):
-                layer._gradient_checkpointing_func = checkpoint
+            for (layer, name), checkpoint in plain.items():
+                setattr(layer, name, checkpoint)
 
 
 @contextmanager

@@ -254,7 +254,12 @@ def _refit(pfd: PFD, model: nn.Module, batches: Batches, task: int) -> None:
 def _read(pfd: PFD, model: nn.Module, batch: Mapping[str, Any]) -> None:
     """Run as much of the model as routing takes. An encoder's decoder keeps no means."""
     if getattr(getattr(pfd.model, "config", None), "is_encoder_decoder", False):
-        model, batch = prompt_reader(pfd.model), {k: v for k, v in batch.items() if k in _PROMPT}
+        batch = {k: v for k, v in batch.items() if k in _PROMPT}
+        if pfd.fsdp_root is None:
+            model = prompt_reader(pfd.model)
+        else:  # it runs only as a whole
+            rows = len(next(iter(batch.values())))
+            batch["decoder_input_ids"] = torch.zeros(rows, 1, dtype=torch.long)
     device = pfd.first.A.device
     model(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in batch.items()})
 
@@ -262,6 +267,7 @@ def _read(pfd: PFD, model: nn.Module, batch: Mapping[str, Any]) -> None:
 @torch.no_grad()
 def _fit_routes(pfd: PFD, model: nn.Module, batches: Batches, task: int) -> None:
     """Replace the means by which a task is routed, by those of one pass in eval mode."""
+    pfd.head.refresh()  # or eval mode would, and the head's sample would be collected too
     pfd.drop_pending()
     pfd.collecting = True
     try:
