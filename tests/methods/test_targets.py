@@ -1,6 +1,8 @@
 import pytest
 import torch
 import transformers as tf
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
 
 import tiny
 from adapterbook.errors import InputError
@@ -80,3 +82,20 @@ def test_latent_attention_has_defaults_and_layers_that_never_run_are_no_targets(
     assert find_targets(latent) == ["layers.0.self_attn.q_b_proj", "layers.0.self_attn.kv_b_proj"]
     with pytest.raises(InputError, match="choosing from: intermediate_dense, output_dense, proj"):
         find_targets(wavlm)
+
+
+@pytest.mark.parametrize("method", tiny.CONFIGS)
+def test_an_adapter_loads_after_transformers_has_renamed_its_layers(method, tmp_path):
+    def as_before(text):
+        text = text.replace("vit.layers.", "vit.encoder.layer.").replace("o_proj", "output.dense")
+        for letter, word in zip("qkv", ("query", "key", "value"), strict=True):
+            text = text.replace(f"{letter}_proj", f"attention.{word}")
+        return text.replace("mlp.fc1", "intermediate.dense").replace("mlp.fc2", "output.dense")
+
+    (model := tiny.adapted(method, "vit", tasks=2)).save_pretrained(tmp_path)
+    config, weights = tmp_path / "adapter_config.json", tmp_path / "adapter_model.safetensors"
+    config.write_text(as_before(config.read_text()))
+    assert "vit.encoder.layer.0.attention.attention.query" in config.read_text()
+    save_file({as_before(key): t.clone() for key, t in load_file(weights).items()}, weights)
+    loaded = PeftModel.from_pretrained(tiny.base("vit"), tmp_path)
+    tiny.assert_same(tiny.logits(loaded, "vit"), tiny.logits(model, "vit"))

@@ -25,6 +25,7 @@ from torch import Tensor, nn
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import ADAPTER_FORMAT
 from adapterbook.methods.base import HALF, Method, Resizable, Unhalved
+from adapterbook.methods.card import write_card
 from adapterbook.methods.files import (
     PREFIX,
     SKETCH,
@@ -40,7 +41,7 @@ from adapterbook.methods.files import (
 from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
 from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
-from adapterbook.methods.targets import find_heads
+from adapterbook.methods.targets import find_heads, renamed
 from adapterbook.methods.weights import is_quantised, keep_unpacked, matrix
 from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
@@ -74,6 +75,12 @@ class AdapterConfig(PeftConfig):
             found = f"unknown fields {sorted(strange)}" if strange else "a newer format"
             raise InputError(f"This adapter's config has {found}. Upgrade adapterbook to load it.")
         return saved
+
+    def save_pretrained(self, save_directory: Any, **kwargs: Any) -> None:
+        """Write the config, and the model card beside it."""
+        super().save_pretrained(save_directory, **kwargs)
+        title = mapping.PEFT_TYPE_TO_TUNER_MAPPING[self.key].method_type.title
+        write_card(Path(save_directory), title, self, kwargs.get("auto_mapping_dict"))
 
     @classmethod
     def from_pretrained(cls, path: Any, subfolder: str | None = None, **kwargs: Any) -> Any:
@@ -340,6 +347,8 @@ class Tuner(BaseTuner):
         given = {key.removeprefix(PREFIX): tensor for key, tensor in state_dict.items()}
         places = {UPDATE: f"{UPDATE}{adapter_name}.", ".": f".modules_to_save.{adapter_name}."}
         own, free, keys = {}, set(), {}
+        held = {k.replace(places[UPDATE], UPDATE).removeprefix(PREFIX) for k in model.state_dict()}
+        given = dict(zip(renamed(base_of(model), list(given), held), given.values(), strict=True))
         for key, tensor in model.state_dict().items():
             for stored, live in places.items():
                 if live in key:

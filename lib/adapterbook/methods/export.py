@@ -18,6 +18,7 @@ from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules, method_of, saved_modules
+from adapterbook.methods.card import README, START, write_card
 from adapterbook.methods.files import (
     PREFIX,
     WEIGHTS_FILE,
@@ -64,6 +65,8 @@ def export_lora(model: nn.Module, path: str | os.PathLike[str], task: int | None
         config, tensors = _as_lora(method, task)
     try:
         _write(Path(path), config, tensors, _class_names(method.model))
+        if not (card := Path(path, README)).exists() or START in card.read_bytes():
+            write_card(Path(path), method.title, config, config.auto_mapping, exported=True)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot export to {path} ({error}). Name another folder.") from error
 

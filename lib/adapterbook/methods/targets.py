@@ -1,9 +1,11 @@
 """Find a model's projections and its task head by role, since their names differ between models."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from torch import nn
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, apply_renamings
 from transformers.pytorch_utils import Conv1D
 
 from adapterbook.errors import InputError, unknown
@@ -94,7 +96,7 @@ def find_targets(
         found = {name for name, layer in layers.items() if layer is not output}
     else:
         pattern = isinstance(names, str)
-        wanted = [names] if isinstance(names, str) else names
+        wanted = [names] if isinstance(names, str) else renamed(model, list(names), layers)
         found = {name for word in wanted for name in _matches(word, list(layers), pattern)}
     if not found:
         raise InputError(
@@ -102,6 +104,17 @@ def find_targets(
             f"choosing from: {', '.join(sorted({_leaf(name) for name in layers})) or '(none)'}."
         )
     return [name for name in layers if name in found]
+
+
+def renamed(model: nn.Module, names: list[str], known: Container[str]) -> list[str]:
+    """Bring full names up to date, where Transformers has since renamed them to ``known`` ones."""
+    stale = [name for name in names if "." in name and name not in known]
+    mapping = (
+        get_model_conversion_mapping(model) if stale and hasattr(model, "base_model_prefix") else ()
+    )
+    rules = [rule for rule in mapping if isinstance(rule, WeightRenaming)]
+    new = {n: apply_renamings(f"{n}.weight", rules).removesuffix(".weight") for n in stale}
+    return [new[name] if name in new and new[name] in known else name for name in names]
 
 
 def _linear_layers(model: nn.Module) -> dict[str, nn.Module]:

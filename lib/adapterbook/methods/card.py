@@ -1,0 +1,53 @@
+"""The section of an adapter's README.md that says which method it is, and how to load it."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from peft.auto import MODEL_TYPE_TO_PEFT_MODEL_MAPPING
+
+README = "README.md"
+START, _END = b"<!-- adapterbook: this section is written anew at each save -->", b"<!-- end -->"
+_BLANK_CARD = b"# Model Card for Model ID"
+_TEXT = """
+## {heading}
+
+{summary} Load the base model with the classes and added tokens that it had in training.
+
+```python
+{register}from peft import PeftModel
+from {library} import {kind}
+
+base = {kind}.from_pretrained({base!r})
+model = PeftModel.from_pretrained(base, "path/to/this/folder")
+```
+"""
+
+
+def write_card(folder: Path, title: str, config: Any, mapping: Any, exported: bool = False) -> None:
+    """Add the section to a folder's model card, or replace it there, and keep all other text.
+
+    ``mapping`` is PEFT's ``auto_mapping``, which names the base model's class if no task does.
+    """
+    heading, register = f"{title} adapter", "import adapterbook  # makes the method known to PEFT\n"
+    summary = f"This is an adapter of the method {title}, and needs the package adapterbook."
+    if exported:
+        heading, register = "LoRA adapter", ""
+        summary = f"This plain LoRA was trained with {title}, and exported by adapterbook."
+    library, kind = "transformers", "AutoModel"
+    if mapping:
+        library, kind = mapping["parent_library"], mapping["base_model_class"]
+    elif config.task_type not in (None, "FEATURE_EXTRACTION"):
+        kind = MODEL_TYPE_TO_PEFT_MODEL_MAPPING[config.task_type].__name__.replace("Peft", "Auto")
+    base = config.base_model_name_or_path or "path/to/the/base/model"
+    text = _TEXT.format(
+        heading=heading, summary=summary, register=register, library=library, kind=kind, base=base
+    )
+    section, file = START + text.encode() + _END, folder / README
+    card = file.read_bytes() if file.exists() else b"---\nlibrary_name: peft\n---\n"
+    if earlier := re.search(re.escape(START) + b".*?" + _END, card, re.DOTALL):
+        card = card.replace(earlier.group(), section)
+    else:  # before PEFT's empty form, or after what a person wrote
+        before, blank, after = card.partition(_BLANK_CARD)
+        card = before + b"\n\n" + section + b"\n\n" + blank + after
+    file.write_bytes(card)
