@@ -245,3 +245,11 @@ def test_a_full_disk_leaves_the_earlier_export(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="No space left"):
         ab.export_lora(tiny.adapted("adamss", "roberta"), tmp_path)
     assert files(tmp_path) == before
+
+
+def test_dequantised_layers_count_as_the_base_model(tmp_path):
+    tiny.base("llama").save_pretrained(tmp_path / "base")
+    four_bits = tf.BitsAndBytesConfig(load_in_4bit=True)
+    base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=four_bits)
+    ab.export_lora(get_peft_model(base.dequantize(), ab.SDLoraConfig()), tmp_path)
+    assert all(".lora_" in key for key in load_file(tmp_path / "adapter_model.safetensors"))

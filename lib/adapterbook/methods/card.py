@@ -12,7 +12,8 @@ _BLANK_CARD = b"# Model Card for Model ID"
 _TEXT = """
 ## {heading}
 
-{summary} Load the base model with the classes and added tokens that it had in training.
+{summary}
+Load the base model with any quantisation, classes and added tokens that it had in training.
 
 ```python
 {register}from peft import PeftModel
@@ -49,5 +50,5 @@ def write_card(folder: Path, title: str, config: Any, mapping: Any, exported: bo
         card = card.replace(earlier.group(), section)
     else:  # before PEFT's empty form, or after what a person wrote
         before, blank, after = card.partition(_BLANK_CARD)
-        card = before + b"\n\n" + section + b"\n\n" + blank + after
+        card = before.rstrip() + b"\n\n" + section + b"\n\n" + blank + after
     file.write_bytes(card)

@@ -212,6 +212,9 @@ def _unsaved(model: Any, parameters: Iterable[nn.Parameter]) -> set[int]:
         configs = (type(model.config).from_pretrained(folder), model.config)
         before, now = (getattr(c.get_text_config(), "vocab_size", None) for c in configs)
         return embeddings if before != now else set()
+    if getattr(model, "is_quantized", None) is False:  # dequantised, into layers that have no marks
+        in_blocks = {id(p) for name, p in model.named_parameters() if block_of(name)}
+        parameters = [p for p in parameters if id(p) not in in_blocks]
     stored: list[Tensor] = []
     for file in files:
         with _reading(file, OSError):
