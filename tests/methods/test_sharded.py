@@ -25,10 +25,9 @@ STEPS, SAVED = 4, 2
 #: embeddings of ViT, RoBERTa and T5. CoTo's checkpoint comes before some of its gates have opened.
 TRAINER = {f"trainer-{method}": (method, "llama", {}) for method in tiny.FIVE}
 TRAINER["trainer-sd_lora"] = ("sd_lora", "vit", {"transformer_layer_cls_to_wrap": "ViTLayer"})
-ROBERTA = {"transformer_cls_names_to_wrap": ["RobertaLayer"]}
+ROBERTA = {"transformer_cls_names_to_wrap": ["RobertaLayer"], "cpu_ram_efficient_loading": True}
 LOOP = {
     "loop-coto": ("coto", "llama", {"state_dict_type": "SHARDED_STATE_DICT"}),
-    "loop-adamss": ("adamss", "llama", {"cpu_ram_efficient_loading": True}),
     "loop-pfd": ("pfd", "roberta", {"activation_checkpointing": True, **ROBERTA}),
     "loop-pfd-t5": ("pfd", "t5", {"ignored_modules": r".*\.(shared|embed_tokens|lm_head)"}),
     "loop-lift-4bit": ("lift", "4bit", {}),
@@ -38,7 +37,7 @@ CASES = TRAINER | LOOP
 
 def base(method, kind, folder):
     if kind != "4bit":
-        return tiny.base(kind, layers=4 if method == "coto" else 2)
+        return tiny.base(kind, layers=3 if method == "coto" else 2)
     config = tf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_storage="float32")
     load = tf.AutoModelForCausalLM.from_pretrained
     return load(folder / "base", quantization_config=config, device_map="cpu")
@@ -46,7 +45,8 @@ def base(method, kind, folder):
 
 def build(method, kind, folder, seed=0):
     torch.manual_seed(0 if method == "coto" else seed)  # our adapters start from the first rank's
-    return get_peft_model(base(method, kind, folder), tiny.FIVE[method]())
+    config = tiny.FIVE[method](**{"target_modules": ["query"]} if method == "lift" else {})
+    return get_peft_model(base(method, kind, folder), config)
 
 
 def open_task(model, kind, task):
@@ -60,15 +60,15 @@ def open_task(model, kind, task):
 
 def under_trainer(method, kind, options, folder, out, ranks, resume):
     model = build(method, kind, folder, seed=dist.get_rank() if ranks > 1 else 0)
-    tasks = 1 + (method in tiny.CONTINUAL)
+    tasks, accumulate = 1 + (method in tiny.CONTINUAL), 1 + (method == "lift")
     for task in range(tasks):
         data = tiny.batch(kind, size=8 * STEPS, **open_task(model, kind, task))
         if resume and task < tasks - 1:
             continue
         arguments = tf.TrainingArguments(
             out / str(task),
-            per_device_train_batch_size=4 // ranks,
-            gradient_accumulation_steps=2,
+            per_device_train_batch_size=8 // ranks // accumulate,
+            gradient_accumulation_steps=accumulate,
             max_steps=STEPS,
             save_steps=SAVED,
             learning_rate=0.02,

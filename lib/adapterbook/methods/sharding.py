@@ -112,7 +112,7 @@ def complete_state(optimizer: Any, state: dict[str, Any]) -> None:
     if isinstance(first["adapterbook"], dict):
         first["adapterbook"] = pack(first["adapterbook"])
     # They want state for each parameter, also where CoTo's gate has not opened yet.
-    like = next(iter(moments.values()), {})
+    like: dict[str, Tensor] = next(iter(moments.values()), {})
     weights = (weight for group in optimizer.param_groups for weight in group["params"])
     for number, weight in enumerate(weights):
         if like and weight.requires_grad and number not in moments:
