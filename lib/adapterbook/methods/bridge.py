@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -26,6 +26,7 @@ from adapterbook.errors import InputError, unknown
 from adapterbook.formats import ADAPTER_FORMAT
 from adapterbook.methods.base import HALF, Method, Resizable, Unhalved
 from adapterbook.methods.blocks import Layers, in_blocks
+from adapterbook.methods.card import write_card
 from adapterbook.methods.files import (
     PREFIX,
     SKETCH,
@@ -35,14 +36,13 @@ from adapterbook.methods.files import (
     check_name,
     check_weights,
     drawn_layers,
-    drawn_weights,
-    sketch,
+    of_base,
 )
 from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
 from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
-from adapterbook.methods.targets import find_heads
-from adapterbook.methods.weights import is_quantised, keep_unpacked, matrix
+from adapterbook.methods.targets import find_heads, renamed
+from adapterbook.methods.weights import is_quantised, is_sharded, keep_unpacked, matrix
 from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
@@ -78,6 +78,12 @@ class AdapterConfig(PeftConfig):
             raise InputError(f"This adapter's config has {found}. Upgrade adapterbook to load it.")
         return saved
 
+    def save_pretrained(self, save_directory: Any, **kwargs: Any) -> None:
+        """Write the config, and the model card beside it."""
+        super().save_pretrained(save_directory, **kwargs)
+        title = mapping.PEFT_TYPE_TO_TUNER_MAPPING[self.key].method_type.title
+        write_card(Path(save_directory), title, self, kwargs.get("auto_mapping_dict"))
+
     @classmethod
     def from_pretrained(cls, path: Any, subfolder: str | None = None, **kwargs: Any) -> Any:
         """Read a saved config, having checked that the weights beside it are whole."""
@@ -93,7 +99,7 @@ class Tuner(BaseTuner):
     method_type: ClassVar[type[Method]]
     methods: dict[str, Method]
     #: One adapted layer of each adapter, which says whether that is in use.
-    probe: list[nn.Module]
+    probe: list[Any]
 
     def __init__(self, model: nn.Module, config: Any, adapter_name: str, **options: Any) -> None:
         if hasattr(model, "peft_config"):  # PEFT would overwrite that adapter's config
@@ -259,6 +265,8 @@ class Tuner(BaseTuner):
         """Serve PEFT's ``adapter_names``, which gives each row of a batch its own adapter."""
         for wrap in self.wraps:  # PEFT comes here before every call
             wrap.resurface()
+        for layer in self.probe:
+            check_unsharded(layer.ab_update.parameters())
         names = inputs.get("adapter_names") or ()
         for name in set(names) - {"__base__"}:
             if name not in self.methods:
@@ -295,6 +303,10 @@ class Tuner(BaseTuner):
                 "the base with the same BitsAndBytesConfig, call base.dequantize(), and merge "
                 "PeftModel.from_pretrained(base, folder)."
             )
+        if "fsdp_root" in vars(self.model):
+            raise InputError(
+                "FSDP has sharded the base model. Save the adapter, and merge it in one process."
+            )
         super()._check_merge_allowed()
         self._fit_heads()
 
@@ -330,11 +342,7 @@ class Tuner(BaseTuner):
         own = {k: v for k, v in model.state_dict().items() if f"{UPDATE}{adapter_name}." in k}
         state = {key: state_dict.get(key, tensor) for key, tensor in own.items()}
         method = method_of(model, adapter_name)
-        saved = method.config.modules_to_save or ()
-        for name, tensor in drawn_weights(method.model, saved).items():
-            if not tensor.is_meta:
-                state[PREFIX + name] = tensor.detach()
-        return state | ({SKETCH: sketch(method)} if method.needs_its_base else {})
+        return state | (of_base(method) if method.of_base is None else method.of_base)
 
     @classmethod
     def _remap_adapter_state_dict_for_load(
@@ -344,6 +352,8 @@ class Tuner(BaseTuner):
         given = {key.removeprefix(PREFIX): tensor for key, tensor in state_dict.items()}
         places = {UPDATE: f"{UPDATE}{adapter_name}.", ".": f".modules_to_save.{adapter_name}."}
         own, free, keys = {}, set(), {}
+        held = {k.replace(places[UPDATE], UPDATE).removeprefix(PREFIX) for k in model.state_dict()}
+        given = dict(zip(renamed(base_of(model), list(given), held), given.values(), strict=True))
         for key, tensor in model.state_dict().items():
             for stored, live in places.items():
                 if live in key:
@@ -363,6 +373,15 @@ class Tuner(BaseTuner):
         if base is not None:
             check_base(base, method_of(model, adapter_name))
         return {keys.get(name, PREFIX + name): tensor for name, tensor in given.items()}
+
+
+def check_unsharded(parameters: Iterable[Tensor]) -> None:
+    """Refuse an adapter that FSDP has sharded."""
+    if any(map(is_sharded, parameters)):
+        raise InputError(
+            "FSDP must leave this adapter whole. Give Trainer callbacks=[adapterbook.Callback()], "
+            "or call adapterbook.attach after making the Accelerator and before its prepare."
+        )
 
 
 def _check_unquantised(model: nn.Module, saved: list[str]) -> None:

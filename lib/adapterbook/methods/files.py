@@ -103,6 +103,13 @@ def sketch(method: Method) -> Tensor:
     return torch.stack(rows).float()
 
 
+def of_base(method: Method) -> dict[str, Tensor]:
+    """Return what a method's file holds of its base model: drawn weights, and perhaps a sketch."""
+    drawn = drawn_weights(method.model, method.config.modules_to_save or ()).items()
+    state = {PREFIX + name: tensor.detach() for name, tensor in drawn if not tensor.is_meta}
+    return state | ({SKETCH: sketch(method)} if method.needs_its_base else {})
+
+
 def check_base(saved: Tensor, method: Method) -> None:
     """Refuse a base model whose :func:`sketch` is not the saved one, beyond rounding."""
     own = sketch(method)
@@ -212,6 +219,9 @@ def _unsaved(model: Any, parameters: Iterable[nn.Parameter]) -> set[int]:
         configs = (type(model.config).from_pretrained(folder), model.config)
         before, now = (getattr(c.get_text_config(), "vocab_size", None) for c in configs)
         return embeddings if before != now else set()
+    if getattr(model, "is_quantized", None) is False:  # dequantised, into layers that have no marks
+        in_blocks = {id(p) for name, p in model.named_parameters() if block_of(name)}
+        parameters = [p for p in parameters if id(p) not in in_blocks]
     stored: list[Tensor] = []
     for file in files:
         with _reading(file, OSError):
