@@ -60,6 +60,7 @@ parts:
       - file: book/rerunning
       - file: book/data-sets
       - file: book/your-model
+      - file: book/chat-model
       - file: book/your-adapters
       - file: book/your-data
         sections:

@@ -1,5 +1,6 @@
 """The Python examples of the README and the guides run, on tiny stand-ins for their models."""
 
+import math
 import re
 import runpy
 
@@ -7,6 +8,7 @@ import papermill
 import pytest
 import torch
 from jupyter_client.provisioning import local_provisioner
+from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from adapterbook.runs.settings import load_settings
@@ -18,7 +20,10 @@ from warm import WarmKernel
 STAND_INS = {
     "sentence-transformers/all-MiniLM-L6-v2": ("tiny/bert", "text_classification"),
     "HuggingFaceTB/SmolLM2-135M": ("tiny/llama", "generation"),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": ("tiny/llama", "generation"),
 }
+CHAT = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+CHAT += "{% if add_generation_prompt %}assistant: {% endif %}"
 #: Each page with examples, and a name that its last one sets.
 PAGES = {
     "README.md": "model",
@@ -26,6 +31,7 @@ PAGES = {
     "book/your-adapters.md": "shares",
     "book/rerunning.md": "runs",
 }
+CHAT_MODEL = "book/chat-model.md"
 NEW_METHOD = "book/new-method.md"
 PROTOCOL = "book/reading.md"  # whose example tests/report/test_evidence.py runs
 
@@ -42,7 +48,7 @@ def at_smoke_scale(code):
 
 def test_no_page_has_examples_that_are_not_run():
     pages = ["README.md", *(f"book/{path.name}" for path in CHECKOUT.glob("book/*.md"))]
-    assert {page for page in pages if blocks(page)} == {*PAGES, NEW_METHOD, PROTOCOL}
+    assert {page for page in pages if blocks(page)} == {*PAGES, CHAT_MODEL, NEW_METHOD, PROTOCOL}
 
 
 @pytest.mark.parametrize("path", sorted(CHECKOUT.glob("notebooks/**/*.yml")), ids=lambda p: p.name)
@@ -56,6 +62,7 @@ def stand_ins(tmp_path, monkeypatch):
     for name, (stand_in, kind) in STAND_INS.items():
         base = load_base(stand_in, kind, ("no", "yes"))
         base.model.save_pretrained(name)
+        base.processor.chat_template = CHAT if name.endswith("Instruct") else None
         base.processor.save_pretrained(name)
 
 
@@ -79,6 +86,19 @@ def test_the_examples_run(page, result, tmp_path):
         assert runpy.run_path("example.py")[result]
     finally:
         stop_workers()
+
+
+@pytest.mark.usefixtures("stand_ins")
+def test_the_chat_guide_serves_the_model_that_it_trained():
+    exec("\n".join(blocks(CHAT_MODEL)), found := {})
+    sft, dpo = ([e["loss"] for e in found[n].state.log_history[:-1]] for n in ("sft", "dpo"))
+    assert sft[-1] < sft[0]
+    assert dpo[-1] < dpo[0] == pytest.approx(math.log(2), abs=1e-4)
+    merged = AutoModelForCausalLM.from_pretrained("merged")
+    exported = PeftModel.from_pretrained(found["load_base"](), "lora")
+    trained = found["dpo"].model.eval()(**found["chat"]).logits
+    for served in (merged, exported):
+        torch.testing.assert_close(served(**found["chat"]).logits, trained, atol=1e-3, rtol=1e-3)
 
 
 CHECKS = """
