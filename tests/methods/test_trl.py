@@ -106,8 +106,14 @@ def dpo(model, method, folder, chat=False, **options):
 
 
 @every_method
-def test_dpo_starts_at_ln_2_from_a_config(method, tmp_path):
-    dpo(tiny.base("llama"), method, tmp_path, peft_config=tiny.FIVE[method]())
+def test_dpo_starts_at_ln_2_from_a_config_and_all_but_pfd_then_merge(method, tmp_path):
+    model = dpo(tiny.base("llama"), method, tmp_path, peft_config=tiny.FIVE[method]())
+    expected = tiny.logits(model, "llama")
+    if method == "pfd":
+        with pytest.raises(InputError, match="cannot be merged"):
+            model.merge_and_unload()
+    else:
+        assert_close(tiny.logits(model.merge_and_unload(), "llama"), expected, atol=1e-4, rtol=1e-4)
 
 
 @every_method
