@@ -73,8 +73,16 @@ def test_a_list_of_one_label_is_that_label(read):
             "user: Hi\n\nassistant: Hello\n\nuser: Say 0",
             "I say 0",
         ),
+        (
+            lambda i: {
+                "prompt": chat("Hi"),
+                "completion": chat("", "Hello", f"Say {i}", f"I say {i}")[1:],
+            },
+            "user: Hi\n\nassistant: Hello\n\nuser: Say 0",
+            "I say 0",
+        ),
     ],
-    ids=["turns", "sharegpt", "parts", "prompt and completion"],
+    ids=["turns", "sharegpt", "parts", "prompt and completion", "a completion of several turns"],
 )
 def test_a_chat_keeps_every_turn(read, record, text, answer):
     assert read(record)["head"][0] == {"text": text, "answer": answer}

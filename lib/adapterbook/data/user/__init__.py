@@ -25,22 +25,35 @@ def inspect(source: str | Path, options: Options | None = None) -> dict[str, Any
     return _read(source, options or Options())[2]
 
 
-def load(source: str | Path, options: Options | None = None) -> tuple[list[Task], dict[str, Any]]:
-    """Read data as tasks. It takes what ``inspect`` takes, and returns its summary beside them."""
-    examples, parts, summary = _read(source, options or Options())
+def load(
+    source: str | Path, options: Options | None = None, *, test: bool = True, more: bool = False
+) -> tuple[list[Task], dict[str, Any]]:
+    """Read data as tasks, and return the summary of ``inspect`` beside them.
+
+    Args:
+        source: A file, a folder or a hub data set.
+        options: How to read it.
+        test: Whether to hold out test rows where the user has given none.
+        more: Whether it adds to what a model has learnt, and so may have a single class.
+    """
+    examples, parts, summary = _read(source, options or Options(), test, more)
     metric = {"regression": "pearson", "generation": "rouge_l"}.get(examples.kind, "accuracy")
     tasks = []
     for part in parts:
         splits = {split: _dataset(examples, part, split) for split in SPLITS}
+        if not all(each.rows["test"] for each in parts):
+            splits["test"] = None
         tasks.append(Task(part.name, examples.kind, metric, labels=part.labels, **splits))
     return tasks, summary
 
 
-def _read(source: str | Path, options: Options) -> tuple[Examples, list[Part], dict[str, Any]]:
+def _read(
+    source: str | Path, options: Options, test: bool = True, more: bool = False
+) -> tuple[Examples, list[Part], dict[str, Any]]:
     table = read_source(source, options)
     kind, roles = infer(table)
     examples = clean(table, kind, roles)
-    parts = cut(examples)
+    parts = cut(examples, test, more)
 
     def counts(rows: Iterable[int]) -> dict[str, int]:
         found = Counter(examples.fields["label"][row] for row in rows if examples.has_classes)

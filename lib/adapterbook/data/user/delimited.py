@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, dropwhile, islice, zip_longest
 from pathlib import Path
 
@@ -15,29 +15,43 @@ from adapterbook.errors import InputError
 _SAMPLE = 2_000  # rows that decide the separator and the header
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
 _TOP = 30  # rows of several cells among which a header may stand; a title fills only one
+Cells = list[tuple[str, str | None]]
 
 
 def read_delimited(lines: list[str], path: Path, table: Table, split: str | None) -> None:
     """Add a delimited file's rows to the table."""
+    separator, lines = find_separator(lines, table)
+    if len(lines) > LIMITS["rows"]:  # count before building anything
+        within("rows", sum(map(any, split_rows(lines, separator, path))) - 1, table.source)
+    add_sheet(split_rows(lines, separator, path), f"{path}, row", table, split)
+
+
+def find_separator(lines: list[str], table: Table) -> tuple[str, list[str]]:
+    """Return the separator, and the lines with any hint of it blanked."""
     csv.field_size_limit(max(csv.field_size_limit(), LIMITS["bytes"]))
     if hint := re.fullmatch(r'"?sep=(.)"?\s*', lines[0]):
         separator, lines = hint[1], ["\n", *lines[1:]]
     else:
-        separator = max("\t;,|", key=lambda separator: _evenness(lines, separator))
+        separator = max("\t;,|", key=lambda separator: evenness(lines, separator))
     table.read |= {"format": "tsv" if separator == "\t" else "csv", "separator": separator}
-    if len(lines) > LIMITS["rows"]:  # count before building anything
-        within("rows", sum(map(any, _rows(lines, separator, path))) - 1, table.source)
-    add_sheet(_rows(lines, separator, path), f"{path}, row", table, split)
+    return separator, lines
 
 
 def add_sheet(rows: Iterator[list[str]], origin: str, table: Table, split: str | None) -> None:
-    """Add rows of cells to the table, numbered as a spreadsheet numbers them."""
+    """Add rows of cells to the table."""
+    for cells, place in named_rows(rows, origin, table):
+        table.add(cells, place, split)
+    _drop_totals(table)
+
+
+def named_rows(rows: Iterator[list[str]], origin: str, table: Table) -> Iterator[tuple[Cells, str]]:
+    """Yield each row of data under its columns' names, numbered as a spreadsheet numbers it."""
     sample = list(islice(rows, _SAMPLE + (table.options.header_row or 0)))
     within("columns", max(map(len, sample), default=0), table.source)
     top = [[cell.strip() for cell in row] for row in sample]
     start, header = _find_header(top, origin, table)
     table.read["header_row"] = start if header else None
-    titles = _titles(header or [""] * len(top[start]))
+    titles = _titles(header or [""] * len(next(filter(any, top[start:]))))
     needed = max((i + 1 for i, name in enumerate(header) if name), default=len(titles))
     for number, row in enumerate(chain(sample, rows), 1):
         place, bare = f"{origin} {number}", [cell.strip() for cell in row]
@@ -55,15 +69,17 @@ def add_sheet(rows: Iterator[list[str]], origin: str, table: Table, split: str |
                 "the row, or give --header-row."
             )
         else:
-            table.add(zip_longest(titles, row[: len(titles)]), place, split)
-    _drop_totals(table)
+            yield list(zip_longest(titles, row[: len(titles)])), place
 
 
-def _rows(lines: list[str], separator: str, path: Path) -> Iterator[list[str]]:
+def split_rows(
+    lines: list[str], separator: str, path: Path, more: Iterable[str] = ()
+) -> Iterator[list[str]]:
+    """Cut lines into cells. Any ``more`` are read one by one, and quoted as the first ones are."""
     # Spaces after a separator may be indentation, and are skipped only if a quote follows them.
     spaced = re.compile(rf'(^|{re.escape(separator)}) +"[^"\n{re.escape(separator)}]')
     reader = csv.reader(
-        lines,
+        chain(lines, more),
         delimiter=separator,
         quoting=csv.QUOTE_NONE if separator == "\t" and _is_unquoted(lines) else csv.QUOTE_MINIMAL,
         skipinitialspace=any(spaced.search(line) for line in lines if ' "' in line),
@@ -81,10 +97,14 @@ def _rows(lines: list[str], separator: str, path: Path) -> Iterator[list[str]]:
         ) from None
 
 
-def _evenness(lines: list[str], separator: str) -> float:
+def loosely(lines: list[str], separator: str) -> Iterator[list[str]]:
+    """Cut lines into cells, overlooking any fault."""
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True)
+
+
+def evenness(lines: list[str], separator: str) -> float:
     """The share of the first rows to which this separator gives one same width above 1."""
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    widths = [len(row) for row in islice(reader, _SAMPLE) if "".join(row).strip()]
+    widths = [len(r) for r in islice(loosely(lines, separator), _SAMPLE) if "".join(r).strip()]
     counts = Counter(width for width in widths if width > 1)
     return max(counts.values(), default=0) / max(len(widths), 1)
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from adapterbook.data.task import Kind
-from adapterbook.data.user.names import SPLITS
+from adapterbook.data.user.names import INPUTS, SPLITS
 from adapterbook.data.user.table import Table, within
 from adapterbook.data.user.values import (
     fold,
@@ -42,16 +42,9 @@ class Examples:
 
 def clean(table: Table, kind: Kind, roles: dict[str, str]) -> Examples:
     """Clean each role's cells, and leave out the rows that lack one."""
-    cells = {role: table.columns[column] for role, column in roles.items()}
-    tidy = indented if kind == "generation" else text_of
-    fields: dict[str, list[Any]] = {
-        role: list(map(tidy, cells[role]) if role != "image" else cells[role])
-        for role in ("image", "text", "text_pair", "instruction")
-        if role in cells
-    }
+    fields = inputs_of({role: table.columns[column] for role, column in roles.items()}, kind)
     if kind == "generation":
-        _join_prompts(fields)
-        fields |= _answers(cells["answer"])
+        fields |= _answers(table.columns[roles["answer"]])
     else:
         fields["label"] = (numbers_of if kind == "regression" else _names)(table, roles["label"])
     tasks = _names(table, roles["task"]) if "task" in roles else ["data"] * len(table)
@@ -73,6 +66,19 @@ def clean(table: Table, kind: Kind, roles: dict[str, str]) -> Examples:
         return Examples(table, kind, fields, tasks, _prepare_images(table, fields["image"], rows))
     inputs = [fields[role] for role in ("text", "text_pair") if role in fields]
     return Examples(table, kind, fields, tasks, {r: _key([i[r] for i in inputs]) for r in rows})
+
+
+def inputs_of(cells: dict[str, list[Any]], kind: Kind) -> dict[str, list[Any]]:
+    """Clean the cells of the roles that a model reads."""
+    tidy = indented if kind == "generation" else text_of
+    fields: dict[str, list[Any]] = {
+        role: list(map(tidy, cells[role]) if role != "image" else cells[role])
+        for role in INPUTS
+        if role in cells
+    }
+    if kind == "generation":
+        _join_prompts(fields)
+    return fields
 
 
 def _key(texts: list[str]) -> bytes:
@@ -135,14 +141,18 @@ class Part:
     rows: dict[str, list[int]]
 
 
-def cut(examples: Examples) -> list[Part]:
-    """Cut examples into tasks and splits. The order of the rows does not affect the splits."""
+def cut(examples: Examples, test: bool, more: bool) -> list[Part]:
+    """Cut examples into tasks and splits. The order of the rows does not affect the splits.
+
+    Without ``test``, only the user's own test rows make that split. As ``more`` data for a trained
+    model, the rows may all be of one class.
+    """
     table, options = examples.table, examples.table.options
     targets = examples.fields["answer" if examples.kind == "generation" else "label"]
     distinct = {targets[row] for row in examples.keys}
     if examples.has_classes:
         within("classes", len(distinct), table.source)
-    if len(distinct) == 1:
+    if len(distinct) == 1 and not (more and examples.has_classes):
         raise InputError(
             f"{table.places[min(examples.keys)]} and every other row have the single "
             f"{'class' if examples.has_classes else 'value'} {distinct.pop()!r}, which leaves "
@@ -157,7 +167,7 @@ def cut(examples: Examples) -> list[Part]:
             raise InputError(f"Every row has the one task {order[0]!r}. Leave out --task-column.")
         if all(name.isdecimal() for name in order):
             order = in_order(order)
-    split_of = _assign(examples, options.seed)
+    split_of = _assign(examples, options.seed, test)
     parts = {name: Part(name, (), {split: [] for split in SPLITS}) for name in order}
     for row, key in examples.keys.items():
         parts[examples.tasks[row]].rows[split_of[key]].append(row)
@@ -196,7 +206,7 @@ def _number_classes(examples: Examples, parts: list[Part]) -> None:
             for each in parts:
                 each.labels = tuple(in_order(set().union(*own)))
             return
-        if len(new) == 1:
+        if len(new) == 1 and len(parts) > 1:
             raise InputError(
                 f"{examples.table.places[part.rows['train'][0]]}: the task {part.name!r} "
                 f"has the single class {min(classes)!r}. Add another, or join it to a task."
@@ -218,7 +228,7 @@ def _given(examples: Examples) -> dict[bytes, str]:
     return held
 
 
-def _assign(examples: Examples, seed: int) -> dict[bytes, str]:
+def _assign(examples: Examples, seed: int, test: bool) -> dict[bytes, str]:
     """Give each distinct input one split, which then holds in every class and task."""
     split_of = _given(examples)
     given = {(examples.tasks[r], split_of[k]) for r, k in examples.keys.items() if k in split_of}
@@ -226,6 +236,7 @@ def _assign(examples: Examples, seed: int) -> dict[bytes, str]:
     for row in examples.keys:
         label = examples.fields["label"][row] if examples.has_classes else ""
         strata[examples.tasks[row], label].append(row)
+    held = ("test", "validation") if test else ("validation",)
     # The smallest go first, as they have the fewest inputs to spare.
     for (task, label), rows in sorted(strata.items(), key=lambda item: (len(item[1]), item[0])):
         sizes = Counter(examples.keys[row] for row in rows)
@@ -234,7 +245,7 @@ def _assign(examples: Examples, seed: int) -> dict[bytes, str]:
             have[split_of.get(key)] += size
         free = [key for key in sizes if key not in split_of]
         free.sort(key=lambda key: blake2b(str(seed).encode() + key, digest_size=8).digest())
-        wanted = [split for split in ("test", "validation") if (task, split) not in given]
+        wanted = [split for split in held if (task, split) not in given]
         pool = len(rows) - sum(have[split] for split in SPLITS[1:] if split not in wanted)
         target = max(1, round(HELD_OUT * pool))
         # An input with very many copies would swamp a held-out split, so it comes last.
@@ -261,5 +272,5 @@ def _too_small(examples: Examples, task: str, label: str, row: int, size: int) -
     return InputError(
         f"{examples.table.places[row]}: {what}{f' of {task!r}' if task != 'data' else ''} is too "
         f"small to split. It has {size} different input(s).{hint} Give it one for each of train, "
-        "validation and test that appears nowhere else, or remove it."
+        "validation and, in a comparison, test, that appears nowhere else, or remove it."
     )

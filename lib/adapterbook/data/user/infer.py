@@ -67,29 +67,15 @@ class Column:
 def infer(table: Table) -> tuple[Kind, dict[str, str]]:
     """Decide the task, and name the column of each role: ``text`` or ``image``; ``label`` or
     ``answer``; and perhaps ``text_pair``, ``instruction`` and ``task``."""
-    rows = sorted(random.Random(0).sample(range(len(table)), min(len(table), _SAMPLE)))
-    columns = [Column(table, name, rows) for name in table.columns]
-
-    def one(found: list[Column], what: str, flag: str) -> Column:
-        if len(found) != 1:
-            raise InputError(
-                f"{table.source}: which column holds {what}? "
-                f"{'Candidates:' if found else 'None stands out among'} "
-                f"{', '.join(map(str, (found or columns)[:20]))}. Say which with {flag}. {_FLAGS}"
-            )
-        return found[0]
-
+    columns = _columns(table)
     text, pair, label, task = given = [_find(n, columns, table) for n in table.options.columns]
     free = [c for c in columns if c not in given and c.texts and (c.is_image or not c.is_id)]
-    label = label or one(_targets(free, table.options.task), "the labels", "--label-column")
+    if label is None:
+        label = _one(_targets(free, table.options.task), "the labels", "--label-column", table)
     free = [column for column in free if column is not label]
     if text is None:
-        found = _inputs(free, table.options.task)
-        if len(found) == 2 and found[1].plain in names.partners(found[0].plain):
-            pair = pair or found[1]
-            del found[1]
-        what = "the images" if table.options.task == "image_classification" else "the input"
-        text = one(found, what, "--text-column (and --pair-column)")
+        text, second = _input(free, table.options.task, table)
+        pair = pair or second
     kind = _kind(text, label, table)
 
     roles = {"image" if kind == "image_classification" else "text": text, "text_pair": pair}
@@ -101,6 +87,57 @@ def infer(table: Table) -> tuple[Kind, dict[str, str]]:
         roles |= {c.plain: c for c in free if c.plain == "instruction" and c not in (text, pair)}
     roles |= {"answer" if kind == "generation" else "label": label, "task": task}
     return kind, {role: column.name for role, column in roles.items() if column}
+
+
+def infer_inputs(table: Table, kind: Kind, trained: dict[str, str]) -> dict[str, str]:
+    """Name the columns that a trained model reads: by the flags, by the names that they had in
+    training, or else as :func:`infer` does."""
+    columns, first = _columns(table), "image" if kind == "image_classification" else "text"
+    by_name = {fold(column.name): column for column in columns}
+    roles = {role: by_name.get(fold(trained[role])) for role in names.INPUTS if role in trained}
+    for role, name in zip((first, "text_pair"), table.options.columns, strict=False):
+        roles[role] = _find(name, columns, table) or roles.get(role)
+    if not roles[first] and not roles.get("instruction"):
+        free = [c for c in columns if c.texts and c not in roles.values()]
+        free = [c for c in free if not c.is_id] or free
+        # A few rows say little by their shape, so a plain name such as "text" comes first.
+        plain = {c.plain for c in free if c.plain in names.TEXTS and first == "text"}
+        plain = plain.union(*map(names.partners, plain))
+        roles[first], second = _input([c for c in free if c.plain in plain] or free, kind, table)
+        roles["text_pair"] = roles["text_pair"] or second
+    if trained and ("text_pair" in trained) != bool(roles["text_pair"]):
+        reads = "a pair of texts" if "text_pair" in trained else "one input, and no pair"
+        raise InputError(
+            f"The model reads {reads}, and {table.source} has the columns "
+            f"{', '.join(map(repr, table.columns))}. Name them with --text-column and, for a pair, "
+            "--pair-column."
+        )
+    return {role: column.name for role, column in roles.items() if column}
+
+
+def _columns(table: Table) -> list[Column]:
+    rows = sorted(random.Random(0).sample(range(len(table)), min(len(table), _SAMPLE)))
+    return [Column(table, name, rows) for name in table.columns]
+
+
+def _one(found: list[Column], what: str, flag: str, table: Table) -> Column:
+    if len(found) != 1:
+        raise InputError(
+            f"{table.source}: which column holds {what}? "
+            f"{'Candidates:' if found else 'None stands out among'} "
+            f"{', '.join(map(str, (found or _columns(table))[:20]))}. Say which with {flag}. "
+            f"{_FLAGS}"
+        )
+    return found[0]
+
+
+def _input(free: list[Column], task: str | None, table: Table) -> tuple[Column, Column | None]:
+    """Give the input's column, and the second one of a pair."""
+    found = _inputs(free, task)
+    if len(found) == 2 and found[1].plain in names.partners(found[0].plain):
+        return found[0], found[1]
+    what = "the images" if task == "image_classification" else "the input"
+    return _one(found, what, "--text-column (and --pair-column)", table), None
 
 
 def _find(name: str | None, columns: list[Column], table: Table) -> Column | None:

@@ -38,6 +38,8 @@ PAIRS = (
 IDS = _names("id ids idx index uuid guid key url link date time timestamp at filename path")
 KNOWN = TARGETS | CLASSES | NUMBERS | WRITINGS | TEXTS | {"id"} | {n for p in PAIRS for n in p}
 IMAGE_SUFFIXES = (*IMAGES, ".heic", ".heif")  # the last two, to be refused by name
+#: The roles of the columns that a model reads.
+INPUTS = ("image", "text", "text_pair", "instruction")
 SPLITS = ("train", "validation", "test")
 SPLIT_NAMES = {
     **dict.fromkeys(["train", "training"], "train"),

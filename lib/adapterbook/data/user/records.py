@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,16 +22,13 @@ def read_json(lines: list[str], path: Path, table: Table, split: str | None) -> 
     """Add a file's records to the table. Its content, not its name, tells JSON from JSON Lines."""
     lines = ["\n" if line.startswith("//") else line for line in lines]
     filled = [number for number, line in enumerate(lines, 1) if line.strip()]
-    table.read["format"] = "json"
-    with suppress(InputError):
-        if len(filled) > 1 and _parse(lines[filled[0] - 1], path, 1) is not None:
-            table.read["format"] = "jsonl"
+    table.read["format"] = "jsonl" if is_json_lines(lines, path) else "json"
     if table.read["format"] == "jsonl":
         within("rows", len(filled), str(path))
         for n in filled:
-            _add_record(_parse(lines[n - 1], path, n), f"{path}, line {n}", table, split)
+            _add_record(parse(lines[n - 1], path, n), f"{path}, line {n}", table, split)
         return
-    value = _parse("".join(lines), path, 1)
+    value = parse("".join(lines), path, 1)
     parts = {k: v for k, v in value.items() if _is_nested(v)} if isinstance(value, dict) else {}
     if not any(map(split_of, parts)):
         _add_all(value, f"{path}, record", table, split)
@@ -42,13 +40,22 @@ def read_json(lines: list[str], path: Path, table: Table, split: str | None) -> 
             table.leave_out("key that is not a split", f"{path}, {name}")
 
 
+def is_json_lines(lines: list[str], path: Path) -> bool:
+    """Whether the first of several lines is JSON by itself."""
+    filled = list(islice(filter(str.strip, lines), 2))
+    with suppress(InputError):
+        return len(filled) > 1 and parse(filled[0], path, 1) is not None
+    return False
+
+
 def _is_nested(value: Any) -> bool:
     """Whether a value holds records or columns, rather than plain cells."""
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return any(isinstance(each, list | dict) for each in inner)
 
 
-def _parse(text: str, path: Path, line: int) -> Any:
+def parse(text: str, path: Path, line: int) -> Any:
+    """Parse JSON that starts on the given line of a file."""
     try:
         return _DECODER.decode(text.rstrip(", \n"))
     except json.JSONDecodeError as error:
@@ -61,7 +68,7 @@ def _parse(text: str, path: Path, line: int) -> Any:
 
 
 def _add_all(value: Any, origin: str, table: Table, split: str | None) -> None:
-    records = value if isinstance(value, list) else _records(value, origin)
+    records = records_in(value, origin)
     within("rows", len(records), table.source)
     if records and all(isinstance(row, list) for row in records):
         add_sheet(([text_of(cell) for cell in row] for row in records), origin, table, split)
@@ -70,8 +77,10 @@ def _add_all(value: Any, origin: str, table: Table, split: str | None) -> None:
         _add_record(record, f"{origin} {number}", table, split)
 
 
-def _records(value: Any, origin: str) -> list[Any]:
+def records_in(value: Any, origin: str) -> list[Any]:
     """Find the records in each of the usual shapes, those that pandas writes among them."""
+    if isinstance(value, list):
+        return value
     with suppress(AttributeError, TypeError, ValueError):
         lists = [v for v in value.values() if isinstance(v, list) and v and isinstance(v[0], dict)]
         if len(lists) == 1:
@@ -138,21 +147,31 @@ def _add_arrow(
 
 
 def _add_record(record: Any, place: str, table: Table, split: str | None) -> None:
-    """Add a record to the table. A nested key becomes the column ``outer.inner``."""
+    table.add(cells_of(record, place, table.options.label_column).items(), place, split)
+
+
+def cells_of(record: Any, place: str, target: str | None, whole: bool = False) -> dict[str, Any]:
+    """Return a record's cells. A nested key becomes ``outer.inner``, and a chat becomes text.
+
+    Where no key holds a target, and the chat need not stay ``whole``, its last answer is the
+    completion of all the turns before it.
+    """
     if not isinstance(record, dict):
         raise InputError(f'{place} is not an object such as {{"text": ..., "label": ...}}.')
     cells = dict(_flat(record, ""))
-    chats = {name: _turns(cell, place) for name, cell in cells.items() if _is_chat(cell)}
+    chats = {name: _turns(cell, place) for name, cell in cells.items() if is_chat(cell)}
+    if {"prompt", "completion"} <= chats.keys():  # TRL's completion may hold several turns
+        chats["prompt"] += chats["completion"][:-1]
+        del chats["completion"][:-1]
     for name, turns in chats.items():
-        # Where no key holds a target, the last answer is learnt from all that precedes it.
-        has_target = table.options.label_column in cells or any(map(_is_target, cells))
+        has_target = whole or target in cells or any(map(_is_target, cells))
         if not has_target and (len(chats) == 1 or name == "messages"):
             del cells[name]
             name = "prompt"
             cells["completion"] = turns.pop()[1] if turns[-1][0] in _ASSISTANT else None
         is_dialogue = len(turns) > 1 and any(role in _ASSISTANT for role, _ in turns)
         cells[name] = "\n\n".join(f"{who}: {said}" if is_dialogue else said for who, said in turns)
-    table.add(cells.items(), place, split)
+    return cells
 
 
 def _flat(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
@@ -169,7 +188,7 @@ def _is_target(name: str) -> bool:
     return names.plain(name) in names.TARGETS | names.WRITINGS
 
 
-def _is_chat(cell: Any) -> bool:
+def is_chat(cell: Any) -> bool:
     """Whether a cell is a list of turns, in OpenAI's form or ShareGPT's."""
     first = cell[0] if isinstance(cell, list) and cell else None
     forms = ({"role", "content"}, {"from", "value"})

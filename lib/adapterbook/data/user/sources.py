@@ -41,8 +41,7 @@ def read_source(source: str | Path, options: Options) -> Table:
         elif _may_be_on_hub(table.source, path):
             read_hub(table.source, table)
         else:
-            hint = f" Did you mean {near}?" if (near := _nearest(path)) else ""
-            raise InputError(f"There is no file or folder {path}.{hint}")
+            raise missing(path)
     except OSError as error:
         raise InputError(f"{error.filename or source} cannot be read: {error.strerror}.") from None
     if not table:
@@ -72,22 +71,39 @@ def _nearest(path: Path) -> Path | None:
 
 
 def _read_file(path: Path, table: Table, split: str | None) -> None:
+    within("bytes", path.stat().st_size, str(path))
+    if path.suffix.lower() in IMAGE_SUFFIXES:
+        raise InputError(f"{path} is one image. Name a folder that has a folder for each class.")
+    if is_parquet(path):
+        read_parquet(path, table, split)
+        return
+    lines = _read_lines(path, table)
+    (read_json if is_json(path, lines[0]) else read_delimited)(lines, path, table, split)
+
+
+def is_parquet(path: Path) -> bool:
+    """Tell a Parquet file from one of text. A file that is neither is refused."""
     if not path.is_file():
         raise InputError(f"{path} is not an ordinary file. Save the data to one first.")
-    within("bytes", path.stat().st_size, str(path))
     with path.open("rb") as file:
         start = file.read(4)
     suffix = path.suffix.lower()
     if suffix in _PACKED or start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise InputError(f"{path} is a workbook or an archive. Save it as CSV UTF-8, or unpack it.")
-    if suffix in IMAGE_SUFFIXES:
-        raise InputError(f"{path} is one image. Name a folder that has a folder for each class.")
-    if start == b"PAR1" or suffix in (".parquet", ".pq"):
-        read_parquet(path, table, split)
-        return
-    lines = _read_lines(path, table)
-    is_json = suffix in _JSON or re.match(r'\s*(\[\s*(\{|$)|\{\s*("|$))', lines[0])
-    (read_json if is_json else read_delimited)(lines, path, table, split)
+    return start == b"PAR1" or suffix in (".parquet", ".pq")
+
+
+def is_json(path: Path, first_line: str) -> bool:
+    """Tell JSON from delimited text."""
+    return path.suffix.lower() in _JSON or bool(
+        re.match(r'\s*(\[\s*(\{|$)|\{\s*("|$))', first_line)
+    )
+
+
+def missing(path: Path) -> InputError:
+    """Build the error for a path that does not exist."""
+    hint = f" Did you mean {near}?" if (near := _nearest(path)) else ""
+    return InputError(f"There is no file or folder {path}.{hint}")
 
 
 def _read_folder(folder: Path, table: Table) -> None:
@@ -120,15 +136,24 @@ def _take_split_column(table: Table) -> None:
             del table.columns[name]
 
 
-def _read_lines(path: Path, table: Table) -> list[str]:
-    """Decode a file into lines. A code fence around it is blanked."""
-    data = path.read_bytes()
-    within("lines", max(data.count(b"\n"), data.count(b"\r")), str(path))
+def encoding_of(data: bytes, path: Path, table: Table) -> str:
+    """Name the encoding of a file's bytes, and note it if it is a guess."""
     if (encoding := table.options.encoding) is None:
         found = chardet.detect(
             data, max_bytes=len(data) + 1, include_encodings=_ENCODINGS, compat_names=False
         )
         encoding = found["encoding"] or "utf-8"  # it names none for control characters
+        if not (encoding.startswith("utf") or data.isascii()):
+            table.notes.append(f"{path} was read as {encoding}. If that is wrong, give --encoding.")
+    table.read["encoding"] = encoding
+    return encoding
+
+
+def _read_lines(path: Path, table: Table) -> list[str]:
+    """Decode a file into lines. A code fence around it is blanked."""
+    data = path.read_bytes()
+    within("lines", max(data.count(b"\n"), data.count(b"\r")), str(path))
+    encoding = encoding_of(data, path, table)
     try:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
@@ -136,9 +161,6 @@ def _read_lines(path: Path, table: Table) -> list[str]:
         raise InputError(
             f"{path}, line {line} is not valid {encoding}. Save it as UTF-8, or give --encoding."
         ) from None
-    table.read["encoding"] = encoding
-    if not (table.options.encoding or encoding.startswith("utf") or text.isascii()):
-        table.notes.append(f"{path} was read as {encoding}. If that is wrong, give --encoding.")
     lines = list(io.StringIO(text.lstrip("\ufeff").rstrip(" \r\n\x1a"), newline=None))
     if not lines:
         raise InputError(f"{path} is empty. Export it again.")

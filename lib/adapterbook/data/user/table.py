@@ -1,10 +1,10 @@
 """Rows as they were read, the options by which they are read, and the limits on their size."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Self
 
 from adapterbook.errors import InputError, unknown
 
@@ -88,6 +88,15 @@ class Options:
             "a".encode(self.encoding or "utf-8")
         except LookupError:
             raise unknown("encoding", self.encoding, ["utf-8", "utf-16", "cp1252"]) from None
+
+    @classmethod
+    def of(cls, given: Mapping[str, Any]) -> Self:
+        """Take the keywords of a call, in which ``None`` stands for one that is left out."""
+        if wrong := [name for name in given if name not in cls.__dataclass_fields__]:
+            raise unknown("option", wrong[0], cls.__dataclass_fields__)
+        # As a notebook's parameter, a column called 2024 arrives as a number.
+        known = {name: value for name, value in given.items() if value is not None}
+        return cls(**known | {name: str(known[name]) for name in known if name.endswith("column")})
 
     @property
     def columns(self) -> tuple[str | None, ...]:

@@ -33,6 +33,10 @@ _NUMBER = {
     for mark, other in (".,", ",.")
 }
 
+#: Where a spreadsheet would start a formula. Excel splits at semicolons in some countries.
+_FORMULA = re.compile(r"^(?=[\t\r\n])|(?:^|(?<=;))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
+_SIGNED = re.compile(r"[+-]\d[\d.,]*([eE][+-]?\d+)?")
+
 _FORMATS = ("JPEG", "PNG", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "PPM")
 #: A larger image is reduced until its short side is this, which is more than most models look at.
 SHORT_SIDE = 384
@@ -59,6 +63,11 @@ def indented(cell: Any) -> str:
     text = text_of(cell)
     indent = re.match(r"(?:\s*\n)?( {2,}|\t+)", cell) if text and isinstance(cell, str) else None
     return indent[1] + text if indent else text
+
+
+def inert(text: str) -> str:
+    """Put an apostrophe before whatever a spreadsheet would compute. A number stays a number."""
+    return text if _SIGNED.fullmatch(text) else _FORMULA.sub("'", text)
 
 
 def fold(text: str) -> str:
