@@ -9,7 +9,7 @@ import torch
 from adapterbook.errors import unknown
 from adapterbook.notebooks.costs import Benchmark, folders
 from adapterbook.runs.training.process import quiet
-from benchmarks import adamss, lift, llama, new_classes, pfd, pipeline, steps
+from benchmarks import adamss, commands, lift, llama, new_classes, pfd, pipeline, steps
 from benchmarks.harness import Bench
 
 BENCHMARKS = {
@@ -29,6 +29,9 @@ BENCHMARKS = {
     "growth": pipeline.growth,
     "start": pipeline.start,
     "llama_7b": llama.llama_7b,
+    "comparison": commands.comparison,
+    "monthly": commands.monthly,
+    "monthly_frozen": commands.monthly_frozen,
 }
 for kind in new_classes.STREAMS:
     BENCHMARKS[f"classes_{kind}_frozen"] = partial(new_classes.frozen, kind)

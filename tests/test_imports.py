@@ -22,8 +22,9 @@ ALLOWED = {
     "runs": {"data", "methods", "baselines"},
     "report": {"runs"},
     "compare": {"report", "runs", "data", "methods"},
+    "apply": {"compare", "runs", "data"},
     "book": {"report", "runs", "data"},
-    "cli": {"book", "compare", "runs", "data"},
+    "cli": {"apply", "book", "compare", "runs", "data"},
 }
 #: A report reads records and settings. It cannot reach whatever trains.
 FOR_REPORTS = {

@@ -2,6 +2,8 @@
 
 import json
 import os
+import runpy
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import fields
@@ -57,6 +59,34 @@ HeaderRow = Annotated[
 ]
 Decimal = Annotated[str | None, typer.Option(metavar="MARK", help="The decimal mark: . or ,")]
 Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="Such as utf-8 or cp1252.")]
+
+Model = Annotated[
+    str | None,
+    typer.Option(metavar="M", help="A hub model or a folder. [default: small, by task]"),
+]
+Minutes = Annotated[
+    float | None, typer.Option(metavar="N", help="Fit the work to this time. [default: 8]")
+]
+Device = Annotated[
+    str | None, typer.Option(metavar="D", help="cpu, cuda or mps. [default: cuda, if present]")
+]
+
+
+def _register(files: list[Path] | None) -> None:
+    for file in files or ():
+        if not file.is_file():
+            raise InputError(f"There is no file {file}. --register takes a Python file.")
+        runpy.run_path(str(file))
+
+
+Register = Annotated[
+    list[Path] | None,
+    typer.Option(
+        metavar="FILE",
+        callback=_register,
+        help="Run a Python file that registers your own methods.",
+    ),
+]
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -215,30 +245,24 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
 def compare(
     context: typer.Context,
     data: Source,
-    model: Annotated[
-        str | None,
-        typer.Option(metavar="M", help="A hub model or a folder. [default: small, by task]"),
-    ] = None,
+    model: Model = None,
     scale: Scale = None,
     out: Annotated[
         Path | None,
         typer.Option(metavar="DIR", help="The folder to write. [default: compare-NAME-HASH]"),
     ] = None,
-    minutes: Annotated[
-        float | None, typer.Option(metavar="N", help="Fit steps, trials and seeds to this time.")
-    ] = None,
+    minutes: Minutes = None,
     methods: Annotated[
         list[str] | None,
         typer.Option(
             metavar="A,B",
-            help="Of coto, lift, adamss; in a sequence, of sd_lora, pfd, class_means. "
-            "LoRA and the frozen model are always in. [default: all]",
+            help="Any registered methods. LoRA and the floors are always in. "
+            "[default: coto, lift, adamss; in a sequence, sd_lora, pfd, class_means]",
         ),
     ] = None,
+    register: Register = None,
     workers: Workers = None,
-    device: Annotated[
-        str | None, typer.Option(metavar="D", help="cpu, cuda or mps. [default: cuda, if present]")
-    ] = None,
+    device: Device = None,
     task: Task = None,
     text_column: Text = None,
     pair_column: Pair = None,
@@ -274,7 +298,94 @@ def compare(
     _say(f"Report: {result.folder / 'report.html'}")
     if not result.has_adapter:
         raise typer.Exit(1)
-    _say(f"Adapter: {result.folder / 'adapter'}, which {result.folder / 'load.py'} loads")
+    _say(f"Model: {result.folder / result.place}, which {result.folder / 'load.py'} loads")
+    _say(f"To apply it: adapterbook predict {shlex.quote(str(result.folder))} DATA")
+
+
+@app.command()
+def train(
+    context: typer.Context,
+    data: Source,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The folder to write.")],
+    method: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="A registered method. [default: lora, if it beats the floor]"
+        ),
+    ] = None,
+    model: Model = None,
+    minutes: Minutes = None,
+    start: Annotated[
+        Path | None,
+        typer.Option("--from", metavar="DIR", help="Go on from a folder that train wrote."),
+    ] = None,
+    scale: Scale = None,
+    register: Register = None,
+    device: Device = None,
+    task: Task = None,
+    text_column: Text = None,
+    pair_column: Pair = None,
+    label_column: Label = None,
+    task_column: TaskColumn = None,
+    tasks: Tasks = None,
+    header_row: HeaderRow = None,
+    decimal: Decimal = None,
+    encoding: Encoding = None,
+) -> None:
+    """Train a model on your data, and write it as a PEFT adapter with a model card.
+
+    Run the same command again to go on after an interruption.
+    """
+    from adapterbook.apply import train
+
+    train(
+        data,
+        out,
+        method=method,
+        model=model,
+        minutes=minutes,
+        start=start,
+        scale=scale,
+        device=device,
+        say=_say,
+        **_reading(context),
+    )
+    _say(f"To apply it: adapterbook predict {shlex.quote(str(out))} DATA")
+
+
+@app.command()
+def predict(
+    context: typer.Context,
+    folder: Annotated[
+        Path, typer.Argument(metavar="DIR", help="A folder that train or compare wrote.")
+    ],
+    data: Annotated[
+        Path,
+        typer.Argument(
+            metavar="DATA",
+            help="A CSV, TSV, text, JSON Lines, JSON or Parquet file, or a folder of images.",
+        ),
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A new .csv, .tsv or .jsonl file. [default: CSV on standard output]",
+        ),
+    ] = None,
+    register: Register = None,
+    device: Device = None,
+    text_column: Text = None,
+    pair_column: Pair = None,
+    header_row: HeaderRow = None,
+    encoding: Encoding = None,
+) -> None:
+    """Write your rows in their order, each with a prediction and, for a class, its confidence."""
+    from adapterbook.apply import predict
+
+    predict(
+        folder, data, out, device=device, say=partial(typer.echo, err=True), **_reading(context)
+    )
 
 
 @app.command()

@@ -13,15 +13,16 @@ import pytest
 import transformers
 
 from adapterbook import cli
-from adapterbook.compare import Comparison, arms, compare, flow, plan
+from adapterbook.compare import Comparison, arms, compare, plan
 from adapterbook.data import user
 from adapterbook.errors import InputError
-from adapterbook.runs import RunsFailed, training
+from adapterbook.runs import RunsFailed, budget, training
+from adapterbook.runs.estimate import Speed
 from adapterbook.runs.training import models
 
 DATA, WEIGHTS = "=größe;@日本.csv", "adapter_model.safetensors"
 ADAPTER = Path("out/adapter")
-TIMED = plan.Machine.timed
+TIMED = plan.Planner.machine
 
 
 def write_rows(path, word="word", answer=None):
@@ -31,6 +32,10 @@ def write_rows(path, word="word", answer=None):
     with open(path, "w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("text", "label"), *rows])
     return path
+
+
+def untimed(planner, *_):
+    return budget.Machine(dict.fromkeys(planner.request.methods, Speed(1, 1e-4, 1e-4)), 1)
 
 
 def again(**options):
@@ -51,8 +56,8 @@ def save_model(scale=1.0):
 @pytest.fixture(autouse=True)
 def quick(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(plan.Machine, "timed", lambda *_: plan.Machine.reference("regression"))
-    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(trials=1, seeds=1))
+    monkeypatch.setattr(plan.Planner, "machine", untimed)
+    monkeypatch.setattr(budget, "SMOKE", budget.SMOKE.but(trials=1, seeds=1))
     monkeypatch.setattr(Comparison, "pictures", lambda _: {})
     write_rows(DATA)
 
@@ -125,7 +130,7 @@ def test_a_damaged_file_of_the_model_is_named(name):
     ("scale", "message"), [(float("nan"), r"model\.safetensors"), (1e38, "model outputs NaN")]
 )
 def test_a_model_that_outputs_nan_is_refused(scale, message, monkeypatch):
-    monkeypatch.setattr(plan.Machine, "timed", TIMED)
+    monkeypatch.setattr(plan.Planner, "machine", TIMED)
     save_model(scale)
     with pytest.raises(InputError, match=message):
         again(model="model")
@@ -168,7 +173,7 @@ def test_the_table_suits_a_spreadsheet():
 @pytest.mark.parametrize(
     ("word", "answer", "model"),
     [
-        ("café", None, "all-MiniLM-L6-v2"),
+        ("café", None, "all-MiniLM-L12-v2"),
         ("слово", None, "paraphrase-multilingual-MiniLM-L12-v2"),
         ("word", "a reply in words", "t5-small"),
         ("word", "a reply in {braces}", "SmolLM2-135M"),
@@ -178,8 +183,9 @@ def test_the_table_suits_a_spreadsheet():
 def test_the_default_model_can_read_and_write_the_data(word, answer, model):
     options = user.Options(task="generation" if answer else None)
     tasks, _ = user.load(write_rows("rows.csv", word, answer), options)
-    assert Path(flow._default_model(tasks, False, "out")).name == model
+    assert Path(arms.default_model(tasks, False)).name == model
 
-    usual = arms.MODELS[tasks[0].kind][0]
-    Path("plan.json").write_text(json.dumps({"request": {"model": usual}}))
-    assert flow._default_model(tasks, False, ".") == usual
+
+def test_a_folder_goes_on_with_its_model_whatever_the_default():
+    again(model="tiny/bert")
+    assert again().plan.request.model == "tiny/bert"

@@ -10,9 +10,11 @@ from scipy import stats
 
 from adapterbook.compare import arms, flow
 from adapterbook.compare.advice import advise, lead_span
-from adapterbook.compare.plan import LADDER, Machine, Workload
 from adapterbook.compare.result import Comparison, Trials
 from adapterbook.runs import Data, Method, Outcome, Record, Spec, Training
+from adapterbook.runs.budget import Machine, Shape, Workload
+from adapterbook.runs.estimate import Speed
+from adapterbook.runs.record import Marks
 from toy_book import CHECKOUT
 
 
@@ -79,30 +81,48 @@ def test_test_scores_choose_neither_the_winner_nor_the_saved_seed():
     assert kept == {"adapter": ("lift", 2), "recommended": ("lora", 1)}
 
 
-def workload(kind, tokens, rows=1400, tasks=1):
+def workload(kind, tokens, rows, tasks=1):
     lengths = {} if kind == "image_classification" else {"text": np.full(9, tokens)}
     if kind == "generation":
         lengths["answer"] = np.full(9, tokens)
-    return Workload(
-        kind, arms.choose(None, kind, tasks > 1), [(rows, 300, 300)] * tasks, lengths, True
-    )
+    classes = 10 if kind.endswith("classification") else 0
+    work = Workload(kind, [(rows, rows // 5, rows // 5)] * tasks, lengths, classes, Shape())
+    speeds = dict.fromkeys(arms.choose(None, kind, tasks > 1), Speed(1, 1e-3, 4e-4))
+    return work, Machine(speeds, 1)
 
 
 @pytest.mark.parametrize("kind", arms.MODELS)
 @pytest.mark.parametrize("tokens", [5, 40, 5000])
-@pytest.mark.parametrize("rows", [1400, 700_000])
-def test_the_default_plan_is_bounded_whatever_the_length_and_number_of_rows(kind, tokens, rows):
-    work = workload(kind, tokens, rows)
-    chosen = work.fit(LADDER[1:], Machine.reference(kind), 60 * flow.MINUTES)
-    assert chosen.seeds >= 3
-    assert work.seconds(chosen, Machine.reference(kind)) < 13 * 60
+@pytest.mark.parametrize("rows", [50, 1400, 700_000])
+def test_a_plan_fits_its_budget_and_what_it_calls_enough_is(kind, tokens, rows):
+    work, machine = workload(kind, tokens, rows)
+    chosen = work.fit(machine, 60 * flow.MINUTES)
+    assert work.seconds(chosen, machine) <= 60 * flow.MINUTES
+    if rows < 10_000 and not work.is_enough(chosen):
+        assert work.is_enough(work.fit(machine, 60 * work.enough(machine, flow.MINUTES)))
 
 
-@pytest.mark.parametrize("tasks", [1, 5])
-def test_a_larger_budget_is_used_and_never_passed(tasks):
-    work, speed = workload("text_classification", 30, 10**5, tasks), Machine.reference("regression")
-    for minutes in (5, 10, 30, 100, 500):
-        assert 0.5 < work.seconds(work.fit(LADDER, speed, 60 * minutes), speed) / 60 / minutes <= 1
+@pytest.mark.parametrize("tasks", [1, 3])
+def test_a_budget_goes_to_rows_then_to_steps_then_to_repeats(tasks):
+    work, machine = workload("text_classification", 15, 8000 // tasks, tasks)
+    efforts = [work.fit(machine, 60 * minutes) for minutes in (2, 8, 60, 500)]
+    assert efforts[0].rows < efforts[1].rows == 8000 // tasks
+    assert efforts[1].steps < work.steps(efforts[1]) <= efforts[2].steps
+    assert [(each.seeds, each.trials) for each in efforts[:2]] == [(1, 1)] * 2
+    assert min(efforts[3].seeds, efforts[3].trials) >= 3
+
+
+@pytest.mark.parametrize(("gained", "method"), [(12, "frozen"), (40, "lora")])
+def test_one_seed_is_judged_by_its_rows(gained, method):
+    floor = np.repeat([0.0, 100.0], [60, 140])
+    ours = np.concatenate([np.full(gained, 100.0), floor[gained:-10], np.zeros(10)])
+    final = {}
+    for name, marks in {"frozen": floor, "lora": ours}.items():
+        (run,) = runs(name, [marks.mean()])
+        final[name] = [run.but(outcome=run.outcome.but(marks=Marks.of("", [marks.tolist()])))]
+    expected = stats.ttest_rel(ours, floor).confidence_interval()
+    assert lead_span(final, "lora", "frozen")[1] == pytest.approx(tuple(expected), abs=0.1)
+    assert advise(final).method == method
 
 
 def test_the_book_holds_the_demonstration_so_that_nothing_is_trained_or_timed(tmp_path):

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from html.parser import HTMLParser
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -15,8 +16,11 @@ from safetensors.torch import load_file
 
 from adapterbook import cli
 from adapterbook.compare import Comparison, arms, compare, plan
+from adapterbook.compare.result import WEIGHTS
 from adapterbook.errors import InputError
-from adapterbook.runs import training
+from adapterbook.runs import budget, training
+from adapterbook.runs.estimate import Speed
+from adapterbook.runs.registry import METHODS
 from adapterbook.runs.training import models
 
 PICTURES = Comparison.pictures
@@ -52,6 +56,10 @@ def smoke(data, out, **options):
     return compare(data, out=out, **{"scale": "smoke", "methods": "lora", **columns, **options})
 
 
+def untimed(planner, *_):
+    return budget.Machine(dict.fromkeys(planner.request.methods, Speed(1, 1e-4, 1e-4)), 1)
+
+
 def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
@@ -65,8 +73,8 @@ def data(tmp_path):
 def quick(whole, monkeypatch):
     """Only the whole comparison is timed, tries several rates, and draws its figures."""
     monkeypatch.setattr(Comparison, "pictures", lambda _: {})
-    monkeypatch.setattr(plan.Machine, "timed", lambda *_: plan.Machine.reference("regression"))
-    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(trials=1, seeds=1))
+    monkeypatch.setattr(plan.Planner, "machine", untimed)
+    monkeypatch.setattr(budget, "SMOKE", budget.SMOKE.but(trials=1, seeds=1))
 
 
 @pytest.fixture
@@ -95,14 +103,43 @@ def test_methods_get_equal_treatment(whole):
     assert not trials.errors
     assert len({len(tuning.trials) for tuning in trials.tuned.values()}) == 1
     assert all("test" not in t.outcome.metrics for x in trials.tuned.values() for t in x.trials)
-    for name, runs in trials.final.items():
+    assert [run.spec.training.steps for run in trials.final["frozen"]] == [0]
+    for name in trials.tuned:
+        runs = trials.final[name]
         assert [run.spec.seed for run in runs] == [0, 1]
         for run, lora in zip(runs, trials.final["lora"], strict=True):
             assert run.spec.training.lr == trials.tuned[name].rate
             assert run.spec.training.steps == lora.spec.training.steps
             assert run.outcome.data == lora.outcome.data
-            if name != "frozen":
-                assert run.spec.method.options["target_modules"] == ["query", "value"]
+            assert run.spec.method.options["target_modules"] == ["query", "value"]
+
+
+def test_every_method_starts_from_the_probe_and_the_table_shows_the_floors(whole):
+    result = whole[0]
+
+    def head(run):
+        stored = load_file(result.folder / f"runs/weights/{run.spec.key}/adapter" / WEIGHTS[0])
+        return next(tensor for name, tensor in stored.items() if name.endswith("out_proj.weight"))
+
+    probe, *others = (runs[0] for runs in result.trials.final.values())
+    assert probe.score > 2 * probe.floor
+    assert all(head(run).equal(head(probe)) for run in others)
+    assert list(result.table().index[:3]) == ["Majority answer", "Linear probe", "LoRA"]
+
+
+def test_any_registered_method_takes_part(data, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "from adapterbook.runs import register\n"
+        "register('mine', 'peft.LoraConfig', defaults={'use_rslora': True})\n"
+    )
+    flags = "--scale smoke --text-column text --label-column label --methods mine,full,pfd"
+    with patch.dict(METHODS), pytest.raises(SystemExit, match="0"):
+        cli.main(
+            f"compare {data} --out {tmp_path}/out {flags} --register {tmp_path}/own.py".split()
+        )
+    found = pd.read_csv(tmp_path / "out" / "results.csv")
+    assert list(found["method"]) == ["frozen", "lora", "pfd", "full", "mine"]
+    assert set(found["status"]) == {"finished"}
 
 
 def test_the_account_and_the_page_say_what_was_read_left_out_and_cut(whole):
@@ -111,7 +148,8 @@ def test_the_account_and_the_page_say_what_was_read_left_out_and_cut(whole):
     for words in ("text classification", "Left out, no label: 1", "16 of 20 test", "means nothing"):
         assert words in "\n".join(lines)
         assert words in page
-    assert lines[-1].startswith("Estimated time")
+    assert lines[-2].startswith("Estimated time")
+    assert "the linear probe scores" in lines[-1]
     assert re.search(r"Truncated: [1-9]\d* of 64 inputs, to 32 tokens", page)
 
 
@@ -128,13 +166,13 @@ def test_users_text_stays_text_and_the_page_fetches_nothing(whole):
     assert all(link.startswith("data:") for link in links)
     with (folder / "results.csv").open() as file:
         rows = list(csv.DictReader(file))
-    assert [row["data"] for row in rows] == ['\'=HYPERLINK("<b>").csv'] * 10
+    assert [row["data"] for row in rows] == ['\'=HYPERLINK("<b>").csv'] * 9
     assert set(json.loads((folder / "adapter" / "labels.json").read_text())) == set(LABELS)
 
 
 def test_the_lines_reproduce_the_score_in_a_new_process(whole, data, tmp_path, monkeypatch):
     # Enough training that no score is zero, which anything would reproduce.
-    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(steps=12))
+    monkeypatch.setattr(budget, "SMOKE", budget.SMOKE.but(steps=12))
     monkeypatch.setattr(arms, "grid", lambda *_: (0.05,))
     cases = [
         (data, {"pair_column": "other"}),
@@ -169,16 +207,16 @@ def test_an_interrupted_comparison_goes_on_with_its_plan(data, tmp_path, interce
 
     def stop_once(spec):
         keys.append(spec.key)
-        if len(keys) == 4:
+        if len(keys) == 2:
             raise KeyboardInterrupt
 
     intercept(stop_once)
     with pytest.raises(KeyboardInterrupt):
         smoke(data, tmp_path / "out", minutes=30)
-    monkeypatch.setattr(plan, "SMOKE", plan.SMOKE.but(steps=9))
-    monkeypatch.delattr(plan.Machine, "timed")
+    monkeypatch.setattr(budget, "SMOKE", budget.SMOKE.but(steps=9))
+    monkeypatch.delattr(plan.Planner, "machine")
     result = smoke(data, tmp_path / "out", minutes=30)
-    assert (len(keys), len(set(keys)), result.plan.effort.steps) == (5, 4, 4)
+    assert (len(keys), len(set(keys)), result.plan.effort.steps) == (3, 2, 4)
 
     before = files(tmp_path / "out")
     with pytest.raises(InputError, match=r"differs in its minutes \(was 30"):
@@ -202,9 +240,9 @@ def test_a_failed_or_diverged_method_stays_visible_and_loses_no_other(data, tmp_
     assert result.winner in ("frozen", "lora")
     page = (result.folder / "report.html").read_text()
     assert "no luck" in page
-    assert "CoTo diverged in 1 of 2 runs" in page
+    assert "CoTo diverged in 1 of 1 runs" in page
     assert list(result.table()["each seed"][["CoTo", "LIFT"]]) == ["diverged", "failed"]
-    assert len(PICTURES(result)) == 6
+    assert len(PICTURES(result)) == 5
 
     intercept(lambda spec: None)
     assert len(smoke(data, tmp_path / "out", methods="coto,lift").trials.final["lift"]) == 1
@@ -222,7 +260,7 @@ def test_a_local_model_with_a_fused_layer(data, tmp_path):
     ("options", "message"),
     [
         ({"methods": "lyft"}, "Did you mean 'lift'"),
-        ({"methods": "pfd"}, "--task-column or --tasks"),
+        ({"methods": "l2p"}, "classifies images"),
         ({"minutes": float("nan")}, "above zero"),
         ({"minutes": 0.01}, r"needs about [\d.]+ minutes"),
         ({"scale": "gpu"}, "Unknown scale"),

@@ -5,8 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
 
-from adapterbook.compare.arms import BASELINE, CONTROLS, phrase
-from adapterbook.report import Estimate, paired
+import numpy as np
+
+from adapterbook.compare.arms import BASELINE, CONTROLS, FLOOR
+from adapterbook.report import Estimate, title
 from adapterbook.report.intervals import LEVEL
 from adapterbook.runs import Record
 
@@ -44,40 +46,72 @@ def winner(final: Finals) -> str | None:
     return max(means, key=lambda name: round(means[name], 9), default=None)
 
 
+def _span(values: Sequence[float], noise: float, tail: float, least: float = 0.0) -> Span:
+    """Return the interval of a mean over seeds, to which the choice of rows adds a variance.
+
+    The degrees of freedom are Satterthwaite's. The seeds' spread is taken to be ``least`` or more.
+    """
+    from scipy import stats
+
+    seeds = len(values)
+    between = max(stdev(values), least) ** 2 / seeds if seeds > 1 else 0.0
+    freedom = (seeds - 1) * (1 + noise / between) ** 2 if between else math.inf
+    half = float(stats.t.ppf(1 - tail, freedom)) * math.sqrt(between + noise)
+    return fmean(values) - half, fmean(values) + half
+
+
+def _marks(runs: Sequence[Record]) -> np.ndarray | None:
+    """Return each test row's mean score over the seeds, if the records have that."""
+    marks = [run.outcome.marks.scores for run in runs if run.outcome.marks]
+    return np.mean(marks, axis=0) if len(marks) == len(runs) else None
+
+
+def _noise(scores: np.ndarray) -> float:
+    """Return the variance of a mean over rows. Rows that all agree could hide two that do not."""
+    return max(float(scores.var()) / len(scores), 2 * (100 / len(scores)) ** 2)
+
+
 def score_span(runs: Sequence[Record]) -> tuple[Estimate, Span]:
     """Return a method's test scores, and their mean's 95% interval within the metric's range."""
-    scores = Estimate([run.score for run in runs])
+    scores, marks = [run.score for run in runs], _marks(runs)
     least = -100 if runs[0].outcome.metric == "pearson" else 0
-    low, high = scores.interval or (least, 100)
-    return scores, (max(low, least), min(high, 100))
+    noise = (luck(runs[0], fmean(scores)) / _Z) ** 2 if marks is None else _noise(marks)
+    low, high = _span(scores, noise, (1 - LEVEL) / 2)
+    return Estimate(scores), (max(low, least), min(high, 100))
 
 
 def lead_span(final: Finals, name: str, other: str) -> tuple[Estimate, Span]:
     """Return one method's test scores minus another's, and their mean's 95% interval.
 
-    The interval is widened for the number of methods (Bonferroni). Accuracy changes by whole rows,
-    so a few seeds can agree exactly by chance. Their spread is therefore taken to be at least the
+    Scores are paired by seed and by row. A floor has one run, which stands for every seed. The
+    interval is widened for the number of methods (Bonferroni). Accuracy changes by whole rows, so
+    a few seeds can agree exactly by chance. Their spread is therefore taken to be at least the
     error of rounding two scores to whole rows.
     """
-    from scipy import stats
-
-    lead, run = paired(final[name], final[other]), final[name][0]
-    if lead.seeds < 2:
+    ours, theirs = final[name], final[other]
+    lead = Estimate(np.subtract([r.score for r in ours], [r.score for r in theirs]).tolist())
+    first, second = _marks(ours), _marks(theirs)
+    noise = 0.0 if first is None or second is None else _noise(first - second)
+    if lead.seeds < 2 and first is None:
         return lead, (-100, 100)
-    spread = stdev(lead.values)
-    if run.outcome.metric == "accuracy":
-        spread = max(spread, 100 / scored_rows(run) / math.sqrt(6))
-    tail = (1 - LEVEL) / 2 / (len(final) - 1)
-    half = float(stats.t.ppf(1 - tail, lead.seeds - 1)) * spread / math.sqrt(lead.seeds)
-    return lead, (fmean(lead.values) - half, fmean(lead.values) + half)
+    whole_rows = ours[0].outcome.metric == "accuracy"
+    least = 100 / scored_rows(ours[0]) / math.sqrt(6) if whole_rows else 0.0
+    return lead, _span(lead.values, noise, (1 - LEVEL) / 2 / (len(final) - 1), least)
 
 
-def differences(final: Finals) -> dict[str, tuple[Estimate, Span]]:
-    """Return each finished method's lead over the baseline, if the baseline finished."""
+def differences(final: Finals, other: str) -> dict[str, tuple[Estimate, Span]]:
+    """Return each finished method's lead over another, if that one finished."""
     done = complete(final)
-    if BASELINE not in done:
-        return {}
-    return {name: lead_span(final, name, BASELINE) for name in done if name != BASELINE}
+    return {name: lead_span(final, name, other) for name in done if other in done and name != other}
+
+
+def phrase(name: str, run: Record) -> str:
+    """Name a method within a sentence, given any of its runs."""
+    if name != FLOOR:
+        return "the frozen model with class means" if name in CONTROLS else title(name)
+    if run.spec.start:
+        return "the earlier model, trained no further"
+    return "the linear probe" if run.spec.training.head == "probe" else "the frozen model"
 
 
 def spanned(estimate: Estimate, span: Span, form: str, words: str = "") -> str:
@@ -106,7 +140,7 @@ def advise(final: Finals) -> Advice:
     done, best = complete(final), winner(final)
     if best is None:
         return Advice(None, "No method finished, so there is nothing to recommend.")
-    name, baseline = phrase(best), phrase(BASELINE)
+    name, baseline = phrase(best, done[best][0]), title(BASELINE)
     score, run = fmean(run.score for run in done[best]), done[best][0]
     reasons = [
         f"{name[0].upper()}{name[1:]} is best on validation data, and scores {score:.1f} on test."
@@ -118,7 +152,7 @@ def advise(final: Finals) -> Advice:
         return Advice(None, "Nothing clearly beats a constant answer.", tuple(reasons))
 
     if best in CONTROLS:
-        choice, headline = best, f"Nothing beats {name} at this budget."
+        choice, headline = best, f"Nothing beats {name} at this budget, so use that."
         if BASELINE in done:
             reasons += _evidence(final, BASELINE, best)
             if _beats(final, BASELINE, best):
@@ -140,13 +174,14 @@ def advise(final: Finals) -> Advice:
     else:
         choice, headline = BASELINE, f"No detectable difference: use {baseline}."
 
-    # The choice must also lead the best control in every seed.
+    # The choice must also lead the best control.
     if control := winner({other: done[other] for other in CONTROLS if other in done}):
-        if not _always_leads(final, choice, control) and _always_leads(final, best, control):
+        if not _leads(final, choice, control) and _leads(final, best, control):
             choice, headline = best, f"Use {name}, though the evidence is weak."
         reasons += _evidence(final, choice, control)
-        if not _always_leads(final, choice, control):
-            choice, headline = control, f"Nothing detectably beats {phrase(control)}."
+        if not _leads(final, choice, control):
+            floor = phrase(control, done[control][0])
+            choice, headline = control, f"Nothing detectably beats {floor}, so use that."
             reasons.append(_MORE)
     return Advice(choice, headline, tuple(reasons))
 
@@ -157,14 +192,17 @@ def _beats(final: Finals, name: str, other: str) -> bool:
     return low > 0
 
 
-def _always_leads(final: Finals, name: str, other: str) -> bool:
-    return min(paired(final[name], final[other]).values) > 0
+def _leads(final: Finals, name: str, other: str) -> bool:
+    """Say whether a method beats another, or else leads it in each of three seeds or more."""
+    lead, (low, _) = lead_span(final, name, other)
+    return low > 0 or (lead.seeds >= 3 and min(lead.values) > 0)
 
 
 def _evidence(final: Finals, name: str, other: str) -> list[str]:
     """Say how far one method leads another."""
     lead = spanned(*lead_span(final, name, other), "+z.1f", "95% interval ")
-    lines = [f"In points, {phrase(name)} minus {phrase(other)} is {lead}."]
-    if _always_leads(final, name, other) and not _beats(final, name, other):
-        lines.append(f"It leads in all {len(final[name])} seeds, but they are too few to be sure.")
+    first, second = (phrase(each, final[each][0]) for each in (name, other))
+    lines = [f"In points, {first} minus {second} is {lead}."]
+    if _leads(final, name, other) and not _beats(final, name, other):
+        lines.append(f"It leads in all {len(final[name])} seeds, but by too little to be sure.")
     return lines

@@ -8,6 +8,8 @@ from typing import Any, Self
 from adapterbook.data.task import Kind, Task, cells
 from adapterbook.errors import InputError, unknown
 from adapterbook.report import title
+from adapterbook.runs.budget import Shape
+from adapterbook.runs.registry import METHODS
 
 
 @dataclass(frozen=True)
@@ -17,15 +19,9 @@ class Arm:
     options: dict[str, Any] = field(default_factory=dict)
     #: The middle of its grid of learning rates, as a multiple of LoRA's.
     rate: float = 1.0
-    #: Whether it is compared on one task, and on a sequence of tasks.
+    #: Whether it is compared by default on one task, and on a sequence of tasks.
     single: bool = True
     sequence: bool = True
-    needs_classes: bool = False
-    #: Whether it is compared even if the user did not ask for it.
-    always: bool = False
-    #: A control leaves the model as it is. These words describe it in a sentence.
-    control: str | None = None
-    takes_steps: bool = True
     #: How often it decomposes the model's weights in a short run.
     decompositions: int = 0
 
@@ -33,14 +29,9 @@ class Arm:
 _LORA = {"r": 8, "lora_alpha": 16}
 #: From the simplest method on, since a tie goes to the earlier one.
 ARMS = {
-    "frozen": Arm(control="the frozen model", always=True),
-    "class_means": Arm(
-        control="the frozen model with class means",
-        single=False,
-        needs_classes=True,
-        takes_steps=False,
-    ),
-    "lora": Arm(_LORA, always=True),
+    "frozen": Arm(),
+    "class_means": Arm(single=False),
+    "lora": Arm(_LORA),
     "coto": Arm(_LORA, rate=1.3, sequence=False),
     # Nothing scales the updates of LIFT and AdaMSS, so short runs need higher learning rates.
     "lift": Arm({"r": 8}, rate=3, sequence=False, decompositions=5),
@@ -48,12 +39,15 @@ ARMS = {
     "sd_lora": Arm({"r": 8}, rate=1.5, single=False),
     # The noise protects the means that PFD stores, which come from the user's own texts.
     "pfd": Arm(_LORA | {"noise": 1.0}, single=False),
+    "full": Arm(rate=0.03, single=False, sequence=False),
 }
-#: The method that every other one is measured against.
-BASELINE = "lora"
-CONTROLS = tuple(name for name, arm in ARMS.items() if arm.control)
+#: The model as it is, with a linear probe if it has a head, and the method to beat after that.
+FLOOR, BASELINE = "frozen", "lora"
+#: These leave the model as it is.
+CONTROLS = (FLOOR, "class_means")
 
-_MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+# A stock classifier reads the first token, which in the six-layer MiniLM says less of the text.
+_MINILM = "sentence-transformers/all-MiniLM-L12-v2"
 #: For each kind of task: its default model, and the one that the smoke scale uses.
 MODELS: dict[Kind, tuple[str, str]] = {
     "text_classification": (_MINILM, "tiny/roberta"),
@@ -67,12 +61,12 @@ _ANY_ANSWER = "HuggingFaceTB/SmolLM2-135M"
 _OTHER_SCRIPT = re.compile(r"[^\W\d\x00-\u024f\u1e00-\u1eff]")
 _NOT_IN_T5 = re.compile(r"[\n{}<\\^~`]|[^\W\d\x00-\x7fàáâäçèéêîóôöùûüßășşțţÄÉÎÖÜ]")
 
-#: For each default model, the middle of LoRA's grid and the learning rate of the head.
-_RATES: dict[Kind, tuple[float, float]] = {
-    "text_classification": (5e-3, 2e-2),
-    "regression": (5e-3, 5e-3),
-    "image_classification": (1.5e-3, 2e-3),
-    "generation": (5e-3, 0),
+#: For each default model, the middle of LoRA's grid of learning rates.
+_RATES: dict[Kind, float] = {
+    "text_classification": 2e-3,
+    "regression": 2e-3,
+    "image_classification": 1e-3,
+    "generation": 5e-3,
 }
 _RATIO = 3.0  # between neighbours on a grid
 _SHORT_RUN = 100  # steps, beyond which the learning rates fall
@@ -84,16 +78,16 @@ class Traits:
     """What a plan must know about its model. The defaults describe the default models."""
 
     targets: tuple[str, ...] = ("query", "value")
-    #: Whether it reads images of any size.
-    resizable: bool = True
     #: Multiplies every learning rate.
     caution: float = 1.0
+    shape: Shape = field(default_factory=Shape)
 
     @classmethod
     def of(cls, model: str, task: Task) -> Self:
         """Describe a model. Only one that is not a default is loaded, and torch with it."""
         if model in MODELS[task.kind]:
-            return cls()
+            return cls() if model == MODELS[task.kind][0] else cls(shape=Shape(depth=2))
+        from adapterbook.methods.blocks import stacks
         from adapterbook.methods.targets import find_targets
         from adapterbook.runs.training import models, process
 
@@ -110,21 +104,19 @@ class Traits:
                     f"{model} has no attention layers that the methods know. Choose another model."
                 ) from None
         # The default models are narrow, and bear unusually high learning rates.
-        caution = min(_NARROW / getattr(base.config, "hidden_size", _NARROW), 1) / 2
-        return cls(targets, base.config.model_type in models.RESIZABLE, caution)
-
-
-def usual_model(kind: Kind, smoke: bool) -> str:
-    """Return the default model for English data."""
-    small, tiny = MODELS[kind]
-    return tiny if smoke else small
+        width = getattr(base.config, "hidden_size", _NARROW)
+        caution = min(_NARROW / width, 1) / 2
+        depth, *others = list(stacks(base).values()) or [1]
+        resizable = base.config.model_type in models.RESIZABLE
+        return cls(targets, caution, Shape(1 if others else depth, width, resizable))
 
 
 def default_model(tasks: Sequence[Task], smoke: bool) -> str:
     """Return a small model that can read the data's texts, and write its answers."""
     kind = tasks[0].kind
+    usual, tiny = MODELS[kind]
     if smoke or kind == "image_classification":
-        return usual_model(kind, smoke)
+        return tiny if smoke else usual
 
     def column(name: str) -> list[str]:
         having = (task.train for task in tasks if name in task.train.column_names)
@@ -136,53 +128,43 @@ def default_model(tasks: Sequence[Task], smoke: bool) -> str:
     unwritable = sum(bool(_NOT_IN_T5.search(answer.strip())) for answer in answers)
     if foreign > len(texts) / 20 or unwritable > len(answers) / 20:
         return _ANY_ANSWER if kind == "generation" else _ANY_SCRIPT
-    return usual_model(kind, smoke)
+    return usual
+
+
+def arm(method: str) -> Arm:
+    """Say how a method takes part. One that is not listed has rank 8, and LoRA's rates."""
+    return ARMS.get(method) or Arm(dict(METHODS[method].at_rank(8)))
+
+
+def named(word: str, kind: Kind) -> str:
+    """Return the registered method that a word names, unless it cannot do this kind of task."""
+    spellings = {_letters(name): name for name in METHODS}
+    if (name := word if word in METHODS else spellings.get(_letters(word))) is None:
+        raise unknown("method", word.strip(), METHODS)
+    if METHODS[name].baseline and kind != "image_classification":
+        raise InputError(f"{title(name)} classifies images, and this task is {kind}. Leave it out.")
+    if METHODS[name].trains == "means" and not kind.endswith("classification"):
+        raise InputError(f"{title(name)} need classes, and this task is {kind}. Leave them out.")
+    return name
+
+
+def _letters(word: str) -> str:
+    return "".join(filter(str.isalnum, word.lower()))
 
 
 def choose(asked: str | Sequence[str] | None, kind: Kind, sequence: bool) -> tuple[str, ...]:
-    """Return the methods to compare: by default, all that suit the data."""
-    suited = [name for name, arm in ARMS.items() if (arm.sequence if sequence else arm.single)]
-    if not kind.endswith("classification"):
-        suited = [name for name in suited if not ARMS[name].needs_classes]
+    """Return the methods to compare: by default, the book's that suit the data."""
     if asked is None:
-        return tuple(suited)
-    spellings = {name.replace("_", ""): name for name in ARMS}
-    chosen = {name for name in suited if ARMS[name].always}
-    for word in filter(str.strip, asked.split(",") if isinstance(asked, str) else asked):
-        name = spellings.get("".join(filter(str.isalnum, word.lower())))
-        if name is None:
-            raise unknown("method", word.strip(), suited)
-        if name not in suited:
-            what = f"a sequence of {kind.replace('_', ' ')} tasks" if sequence else "one task"
-            hint = "" if sequence else " --task-column or --tasks makes a sequence."
-            raise InputError(
-                f"{title(name)} is not compared on {what}. Choose from: {', '.join(suited)}.{hint}"
-            )
-        chosen.add(name)
-    return tuple(name for name in suited if name in chosen)
-
-
-def phrase(method: str) -> str:
-    """Name a method within a sentence."""
-    return ARMS[method].control or title(method)
-
-
-def trains(method: str, kind: Kind) -> bool:
-    """Say whether a method takes steps. In generation, a control has no head to train."""
-    return ARMS[method].takes_steps and not (method in CONTROLS and kind == "generation")
-
-
-def head_rate(method: str, kind: Kind, traits: Traits) -> float | None:
-    """Return the head's learning rate beside an adapter. A control tunes its own instead."""
-    _, head = _RATES[kind]
-    if method in CONTROLS or not head:
-        return None
-    return float(f"{head * traits.caution:.2g}")
+        chosen = {name for name, arm in ARMS.items() if (arm.sequence if sequence else arm.single)}
+        if not kind.endswith("classification"):
+            chosen.discard("class_means")
+    else:
+        words = filter(str.strip, asked.split(",") if isinstance(asked, str) else asked)
+        chosen = {FLOOR, BASELINE, *(named(word, kind) for word in words)}
+    return tuple(name for name in {**ARMS, **METHODS} if name in chosen)
 
 
 def grid(method: str, kind: Kind, traits: Traits, trials: int, steps: int) -> tuple[float, ...]:
     """Return the learning rates that a method tries first."""
-    adapter, head = _RATES[kind]
-    middle = 2 * head if method in CONTROLS else adapter * ARMS[method].rate
-    middle *= traits.caution * min(1, _SHORT_RUN / steps) ** 0.5
+    middle = _RATES[kind] * arm(method).rate * traits.caution * min(1, _SHORT_RUN / steps) ** 0.5
     return tuple(float(f"{middle * _RATIO ** (i - (trials - 1) / 2):.2g}") for i in range(trials))

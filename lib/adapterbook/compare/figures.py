@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from statistics import fmean
 
 import matplotlib as mpl
 import pandas as pd
@@ -13,8 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import LogLocator, MaxNLocator
 
 from adapterbook import report
-from adapterbook.compare.advice import Finals, Span, complete, differences, score_span
-from adapterbook.compare.arms import BASELINE
+from adapterbook.compare.advice import Finals, Span, complete, differences, score_span, validation
+from adapterbook.compare.arms import FLOOR
 from adapterbook.runs import Record, Tuning
 
 
@@ -31,7 +32,11 @@ class Picture:
 
 
 def draw(
-    runs: pd.DataFrame, final: Finals, tuned: Mapping[str, Tuning], metric: str
+    runs: pd.DataFrame,
+    final: Finals,
+    tuned: Mapping[str, Tuning],
+    metric: str,
+    floors: tuple[str, str],
 ) -> dict[str, Picture]:
     """Draw every figure that the finished runs allow.
 
@@ -40,63 +45,52 @@ def draw(
         final: Each method's final runs.
         tuned: Each method's trials.
         metric: The name of the score.
+        floors: The names of the constant answer, and of the model as it is.
     """
-    done = complete(final)
-    if not done:
+    if FLOOR not in (done := complete(final)):
         return {}
-    runs = runs.assign(label=runs["method"], stored_kb=runs["stored_bytes"].astype(float) / 1000)
-    score, example = f"Test {metric}", next(iter(done.values()))[0]
-    seeds, sequence = "A dot is one seed.", "overall" in example.outcome.curves
-    pictures = {}
+    (constant, floor), example = floors, done[FLOOR][0]
+    runs = runs.assign(label=runs["method"], trainable=runs["trainable"].astype(float) / 1000)
+    score, sequence = f"Test {metric}", "overall" in example.outcome.curves
+    levels = {constant: example.floor, floor: fmean(run.score for run in done[FLOOR])}
+    stated = ", ".join(f"{name.lower()} {value:.1f}" for name, value in levels.items())
+    seeds, pictures = "A dot is one seed.", {}
+
+    def add(name: str, heading: str, caption: str, plot: Callable[..., object]) -> None:
+        pictures[name] = _picture(heading, f"{caption} The floors on test data: {stated}.", plot)
 
     spans = {name: score_span(records)[1] for name, records in done.items()}
-    floor = {"Best constant answer": example.floor}
-    pictures["scores"] = _picture(
-        "Scores",
-        f"{seeds} A line spans the mean's 95% interval.",
-        partial(_intervals, runs, "test", spans, floor, score),
-    )
-    if leads := differences(final):
-        baseline = report.title(BASELINE)
+    plot = partial(_intervals, runs, "test", spans, levels, score)
+    add("scores", "Scores", f"{seeds} A line spans the mean's 95% interval.", plot)
+    if leads := differences(final, FLOOR):
         spans = {name: span for name, (_, span) in leads.items()}
         each = {name: pd.DataFrame({"lead": lead.values}) for name, (lead, _) in leads.items()}
-        label = f"Points above {baseline}, on test data"
-        pictures["differences"] = _picture(
-            f"Differences from {baseline}",
-            f"{seeds} A line that crosses zero shows no detectable difference.",
-            partial(_intervals, report.stack(each, "label"), "lead", spans, {BASELINE: 0}, label),
-        )
-    pictures["size"] = _picture(
-        "Score against size",
-        f"{seeds} The file includes the head, if any.",
-        partial(_against, runs, "stored_kb", "Saved file (kB)", score),
-    )
-    pictures["time"] = _picture(
-        "Score against time",
-        f"{seeds} Times are rough, because runs share a machine.",
-        partial(_against, runs, "train_seconds", "Training time (seconds)", score),
-    )
+        label = "Points above the floor, on test data"
+        plot = partial(_intervals, report.stack(each, "label"), "lead", spans, {floor: 0}, label)
+        caption = f"{seeds} A line that crosses zero shows no detectable difference."
+        add("differences", "Differences from the floor", caption, plot)
+    against = partial(_against, runs, score, {floor: levels[floor]})
+    plot = partial(against, "trainable", "Trainable parameters (thousands)")
+    add("size", "Score against size", f"{seeds} The head is not counted.", plot)
+    plot = partial(against, "train_seconds", "Training time (seconds)")
+    add("time", "Score against time", f"{seeds} Times are rough, since runs share work.", plot)
     if sequence:
-        pictures["sequence"] = _picture(
-            "Through the sequence",
-            "The score on all tasks so far, after each task.",
-            partial(report.plot_curves, done, "overall", xlabel="Tasks learnt", ylabel=score),
-        )
-    if trained := {name: final[name] for name in tuned if final[name]}:
+        plot = partial(report.plot_curves, done, "overall", xlabel="Tasks learnt", ylabel=score)
+        add("sequence", "Through the sequence", "The score on all tasks so far.", plot)
+    if trained := {
+        name: each for name, each in final.items() if each and each[0].spec.training.steps
+    }:
         steps = next(iter(trained.values()))[0].spec.training.steps
         window = max(min(steps // 8, 50), 1)
-        caption = "A faint line is one seed."
-        if window > 1:
-            caption = f"Averaged over {window} steps. {caption}"
+        caption = f"Averaged over {window} step(s). A faint line is one seed."
         if sequence:
             caption += f" A new task starts every {steps} steps."
         plot = partial(report.plot_curves, trained, partial(_smoothed_loss, window=window))
-        pictures["loss"] = _picture("Training loss", caption, plot)
-        pictures["tuning"] = _picture(
-            "Tuning",
-            "Each method's final runs used its best learning rate on validation data.",
-            partial(_tuning, tuned, f"Validation {metric}"),
-        )
+        add("loss", "Training loss", caption, plot)
+    if trained and tuned:
+        caption = "Each method's final runs used its best learning rate on validation data."
+        level = {} if sequence else {floor: validation(example)}
+        add("tuning", "Tuning", caption, partial(_tuning, tuned, f"Validation {metric}", level))
     return pictures
 
 
@@ -129,7 +123,15 @@ def _intervals(
             ax.hlines(row, *spans[name], color=report.colour(name), linewidth=1.5)
 
 
-def _against(runs: pd.DataFrame, cost: str, xlabel: str, ylabel: str, ax: Axes) -> None:
+def _floors(levels: Mapping[str, float], ax: Axes) -> None:
+    for name, level in levels.items():
+        ax.axhline(level, color=report.colour(FLOOR), linestyle="--", linewidth=1, label=name)
+
+
+def _against(
+    runs: pd.DataFrame, ylabel: str, levels: Mapping[str, float], cost: str, xlabel: str, ax: Axes
+) -> None:
+    _floors(levels, ax)
     sns.scatterplot(**report.coloured(runs), x=cost, y="test", style="label", alpha=0.8, ax=ax)
     ax.set(xlabel=xlabel, ylabel=ylabel)
     ax.update_datalim([(0, 0)], updatey=False)  # so that costs are seen in proportion
@@ -137,7 +139,10 @@ def _against(runs: pd.DataFrame, cost: str, xlabel: str, ylabel: str, ax: Axes) 
     ax.xaxis.set_major_locator(MaxNLocator(5))
 
 
-def _tuning(tuned: Mapping[str, Tuning], ylabel: str, ax: Axes) -> None:
+def _tuning(
+    tuned: Mapping[str, Tuning], ylabel: str, levels: Mapping[str, float], ax: Axes
+) -> None:
+    _floors(levels, ax)
     report.plot_tuning(tuned, ax=ax).set(ylabel=ylabel)
     ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
     ax.xaxis.set_major_formatter("{x:g}")

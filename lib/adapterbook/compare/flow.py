@@ -4,19 +4,24 @@ import json
 import math
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from copy import copy
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from adapterbook.compare import arms, outputs
-from adapterbook.compare.plan import FILE, TUNED_TASKS, Plan, Planner, Request
+from adapterbook.compare.arms import FLOOR
+from adapterbook.compare.plan import FILE, Earlier, Plan, Planner, Request
 from adapterbook.compare.result import Comparison, Trials
 from adapterbook.data import builtin, user
 from adapterbook.data.task import Task, describe, short_hash
 from adapterbook.errors import InputError, unknown
 from adapterbook.runs import Record
+from adapterbook.runs.budget import TUNED_TASKS
 from adapterbook.runs.estimate import duration
 from adapterbook.runs.files import damaged, file_hash, validated
 from adapterbook.runs.machine import gpus, refuse_launcher, slots
@@ -29,10 +34,9 @@ from adapterbook.runs.store import Store
 from adapterbook.runs.tuning import tune
 from adapterbook.runs.written import Written
 
-#: The default plan is made for about so many minutes of the default model on two cores.
+#: The default budget.
 MINUTES = 8
-#: The same for the demonstration, and its images of each digit.
-_DEMO_MINUTES, _DEMO_IMAGES = 2.5, 40
+_DEMO_IMAGES = 40  # of each digit
 
 
 def compare(
@@ -60,9 +64,10 @@ def compare(
         model: A model's name on the hub, or its folder. By default, a small one for the task.
         scale: ``smoke``, ``cpu`` (the default) or ``paper``.
         out: The folder to write. By default, one that is named for the data and the options.
-        minutes: Fit the steps, trials and seeds to this much time on this machine.
-        methods: The methods to compare beside LoRA and the frozen model. By default, all.
+        minutes: Fit the rows, steps, seeds and trials to this much time here. By default, 8.
+        methods: Any registered methods, beside LoRA and the floors. By default, the book's.
         workers: Runs at a time; 0 trains in this process. By default, one a GPU or one a core.
+            Two cores train in this process.
         device: ``cpu``, ``cuda`` or ``mps``. By default, a CUDA device if there is one.
         fresh: Retrain the runs that are on record.
         results_dir: Where the default ``out`` is made, in place of the working directory. For the
@@ -75,93 +80,172 @@ def compare(
             anything else that would be overwritten.
     """
     check_injected()
-    refuse_launcher()
-    scale, fresh = scale or "cpu", bool(interpret("fresh", fresh))
-    if scale not in SCALES:
-        raise unknown("scale", scale, SCALES)
-    if minutes is not None and not (isinstance(minutes, int | float) and 0 < minutes < math.inf):
-        raise InputError(f"--minutes must be a number above zero, not {minutes!r}.")
-    mark("scale", scale, f"Scale: {scale}.")
-    name, tasks, summary = _read(data, options)
-    for line in outputs.reading(summary):
-        say(line)
-
-    kind = tasks[0].kind
-    if device in (None, "auto"):
-        # The book's records of the demonstration were made on a CPU.
-        as_in_book = data is None and scale == "cpu" and not (model or minutes or fresh)
-        device = "cpu" if scale == "smoke" or as_in_book or not gpus() else "cuda"
-    model, weights = _model(str(model or _default_model(tasks, scale == "smoke", out)))
-    asked = {
-        "data": short_hash([kind, describe(tasks)]),
-        "methods": arms.choose(methods, kind, len(tasks) > 1),
-        "model": model,
-        "weights": weights,
-        "scale": scale,
-        "minutes": minutes,
-        "device": device,
-    }
-    request = validated(Request, asked, "Bad option")
-    folder = _folder(data, name, request, out, results_dir)
+    job = Job.begin(scale, minutes, say)
+    mark("scale", job.scale, f"Scale: {job.scale}.")
+    fresh = bool(interpret("fresh", fresh))
+    job.read(data, options)
+    # The book's records of the demonstration were made on a CPU.
+    if data is None and job.scale == "cpu" and not (model or minutes or fresh):
+        device = "cpu" if device in (None, "auto") else device
+    chosen = arms.choose(methods, job.tasks[0].kind, len(job.tasks) > 1)
+    request = job.request(chosen, model or _begun_with(out), device)
+    folder = outside(out or _default_folder(data, job.name, request, results_dir), data)
     store = Store.open(results_dir) if data is None else Store(folder=folder / "runs")
-    session = Session.current()
-    if workers is not None:
-        session = session.but(workers=workers)
-    elif scale == "smoke" and session.workers is None:
-        session = session.but(workers=0)  # tiny runs take less time than starting a worker
-    runner = Runner(store, session, fresh)
-
-    plan = _plan(request, tasks, folder, runner, _DEMO_MINUTES if data is None else MINUTES, say)
-    for line in outputs.planning(plan, summary, Path(model).name if weights else model):
-        say(line)
-    if plan.seconds is not None:
-        say(f"Estimated time: {duration(plan.seconds)} in all. If stopped, run it again to go on.")
-    with Written(folder, say) as written:
-        specs = plan.prepare(tasks, written)
-    while True:
-        result = Comparison(name, folder, summary, plan, _train(plan, specs, len(tasks), runner))
-        if session.dry_run:
-            return result
-        if not (lost := _lost(result, store)):
-            break
-        say(f"Training {len(lost)} run(s) again, whose weights are missing or damaged.")
-        runner.run(lost, "Weights", weights=True)  # on another machine, the winner may change
-    with Written(folder, say) as written:
-        outputs.write(result, tasks, store, written)
+    runner = job.runner(store, request, workers, fresh)
+    plan = job.plan(request, folder, runner, None if data is None else MINUTES)
+    result = job.carry_out(plan, folder, runner)
+    if not runner.session.dry_run:
+        with Written(folder, say) as written:
+            outputs.write(result, job.tasks, store, written)
     return result
 
 
-def _train(plan: Plan, specs: Mapping[str, Spec], tasks: int, runner: Runner) -> Trials:
-    """Tune each method, and run it at its best learning rate with every seed.
+@dataclass
+class Job:
+    """The stages that ``compare`` and ``train`` share, in their order."""
 
-    A method that fails does not stop the others.
-    """
-    trials, first_round = Trials(), True
+    scale: str
+    minutes: float | None
+    say: Callable[[str], None]
+    #: Whether one model is wanted, and no comparison.
+    single: bool = False
+    earlier: Earlier | None = None
+    name: str = "digits"
+    tasks: list[Task] = field(default_factory=list)
+    summary: dict[str, Any] = field(default_factory=dict)
+    started: float = field(default_factory=time.monotonic)
 
-    def attempt(batch: list[Spec], stage: str = "Tuning") -> list[Record]:
-        nonlocal first_round
-        records, failed = runner.attempt(batch, stage)
-        causes = {job.spec.key: job.failure() for job in failed}
-        # If nothing works from the start, or the disk is full, no one method is at fault.
-        nothing_works = first_round and len(failed) == len(batch)
-        if nothing_works or any(cause == "disk" for _, cause in causes.values()):
-            raise_for(failed, len(batch))
-        first_round = False
-        trials.errors |= {key: message for key, (message, _) in causes.items()}
-        return records
+    @classmethod
+    def begin(cls, scale: str | None, minutes: float | None, say: Callable[[str], None]) -> "Job":
+        """Refuse what is wrong whatever the data."""
+        refuse_launcher()
+        if (scale := scale or "cpu") not in SCALES:
+            raise unknown("scale", scale, SCALES)
+        is_time = isinstance(minutes, int | float) and 0 < minutes < math.inf
+        if minutes is not None and not is_time:
+            raise InputError(f"--minutes must be a number above zero, not {minutes!r}.")
+        return cls(scale, minutes, say)
 
-    trained = {name: specs[name] for name in plan.rates}
-    first_tasks = TUNED_TASKS if tasks > 1 else None
-    trials.tuned = tune(attempt, trained, plan.rates, plan.effort.widen, first_tasks)
-    chosen = {name: spec for name, spec in specs.items() if name not in trained}
-    for name, tuning in trials.tuned.items():
-        if tuning.best.finished or runner.session.dry_run:
-            chosen[name] = tuning.spec
-    seeds = range(plan.effort.seeds)
-    batch = [spec.but(seed=seed, split="test") for spec in chosen.values() for seed in seeds]
-    records = attempt(batch, "Final runs")
-    trials.final = {name: [r for r in records if r.spec.method.name == name] for name in specs}
-    return trials
+    def read(self, data: str | Path | None, given: Mapping[str, Any]) -> None:
+        """Read the data, and say how it was read."""
+        options = user.Options.of(given)
+        if data is None:
+            with TemporaryDirectory() as scratch:
+                self.tasks, self.summary = user.load(_write_digits(Path(scratch)), options)
+            for row in self.summary["head"]:
+                row["image"] = Path(row["image"]).relative_to(scratch).as_posix()
+        else:
+            self.name = Path(os.path.abspath(data)).name.encode(errors="replace").decode()
+            more = self.earlier is not None
+            self.tasks, self.summary = user.load(data, options, test=not self.single, more=more)
+        for line in outputs.reading(self.summary):
+            self.say(line)
+
+    def request(
+        self, methods: Sequence[str], model: str | Path | None, device: str | None
+    ) -> Request:
+        """Settle all that was asked for."""
+        smoke = self.scale == "smoke"
+        if device in (None, "auto"):
+            device = "cpu" if smoke or not gpus() else "cuda"
+        model, weights = _model(str(model or arms.default_model(self.tasks, smoke)))
+        asked = {"methods": methods, "model": model, "weights": weights, "minutes": self.minutes}
+        asked |= {"scale": self.scale, "device": device}
+        data = short_hash([self.tasks[0].kind, describe(self.tasks)])
+        return validated(Request, {"data": data, **asked}, "Bad option")
+
+    def runner(self, store: Store, request: Request, workers: int | None, fresh: bool) -> Runner:
+        """Choose where runs are trained."""
+        session = Session.current()
+        if workers is not None:
+            session = session.but(workers=workers)
+        elif session.workers is None and not session.slurm:
+            # Two threads that share one pass through the frozen blocks outrun two workers.
+            few = request.device == "cpu" and len(slots("cpu", None, 1)) <= 2
+            if self.scale == "smoke" or (few and "OMP_NUM_THREADS" not in os.environ):
+                session = session.but(workers=0)
+        return Runner(store, session, fresh)
+
+    def plan(self, request: Request, folder: Path, runner: Runner, minutes: float | None) -> Plan:
+        """Return the folder's plan, or store a new one. ``minutes`` is the default budget."""
+        session, say = runner.session, self.say
+        if plan := Plan.read(folder, request):
+            say("Going on with the stored plan. Finished runs are not trained again.")
+        else:
+            planner = Planner(request, self.tasks, self.single, self.earlier)
+            plan = planner.fixed()
+            if self.minutes or not (session.dry_run or session.slurm or self._held(plan, runner)):
+                local = session.workers != 0 and not session.slurm
+                workers = slots(request.device, session.workers, session.processes) if local else ()
+                budget = self.minutes or (minutes if self.scale == "cpu" else None)
+                plan = planner.timed(budget, planner.machine(len(workers), say), self.started)
+            plan = plan.but(columns=self.summary["columns"])
+            plan.write(folder)
+        model = Path(request.model).name if request.weights else request.model
+        for line in outputs.planning(plan, self.summary, model):
+            say(line)
+        if plan.seconds is not None:
+            say(f"Estimated time: {duration(plan.seconds)}. If stopped, run it again to go on.")
+        return plan
+
+    def _held(self, plan: Plan, runner: Runner) -> bool:
+        """Say whether the book holds this plan's runs, so that there is nothing to time."""
+        if runner.store.book is None or runner.fresh:
+            return False
+        with TemporaryDirectory() as scratch:
+            floor = plan.prepare(self.tasks, Written(Path(scratch), print))[FLOOR]
+        return runner.store.locate(floor.but(split="test").key) is not None
+
+    def carry_out(self, plan: Plan, folder: Path, runner: Runner) -> Comparison:
+        """Train what is missing, until the runs to keep have their weights."""
+        with Written(folder, self.say) as written:
+            specs = plan.prepare(self.tasks, written)
+        while True:
+            trials = self._train(plan, specs, runner)
+            result = Comparison(self.name, folder, self.summary, plan, trials)
+            if runner.session.dry_run or not (lost := _lost(result, runner.store)):
+                return result
+            self.say(f"Training {len(lost)} run(s) again, whose weights are missing or damaged.")
+            runner.run(lost, "Weights", weights=True)  # on another machine, the winner may change
+
+    def _train(self, plan: Plan, specs: Mapping[str, Spec], runner: Runner) -> Trials:
+        """Fit the floors. Then run each method with every seed, at its best learning rate.
+
+        A method that fails does not stop the others.
+        """
+        trials, split = Trials(), "validation" if self.tasks[0].test is None else "test"
+
+        def attempt(batch: list[Spec], stage: str = "Tuning") -> list[Record]:
+            records, failed = runner.attempt(batch, stage)
+            causes = {job.spec.key: job.failure() for job in failed}
+            if any(cause == "disk" for _, cause in causes.values()):  # no one method is at fault
+                raise_for(failed, len(batch))
+            trials.errors |= {key: message for key, (message, _) in causes.items()}
+            return records
+
+        first = copy(runner)
+        if plan.request.device == "cpu" and not runner.session.slurm:
+            first.session = runner.session.but(workers=0)  # one run, which takes every core
+        for name in [name for name in specs if name not in plan.rates]:
+            (floor,) = trials.final[name] = first.run([specs[name].but(split=split)], "Floor")
+            if floor.finished:
+                self.say(outputs.floor_line(name, floor))
+        chosen = {
+            name: specs[name].but(training=specs[name].training.but(lr=rates[0]))
+            for name, rates in plan.rates.items()
+        }
+        if plan.effort.trials > 1 and chosen:
+            trained = {name: specs[name] for name in plan.rates}
+            first_tasks = TUNED_TASKS if len(self.tasks) > 1 else None
+            trials.tuned = tune(attempt, trained, plan.rates, plan.effort.widen, first_tasks)
+            dry = runner.session.dry_run
+            chosen = {name: t.spec for name, t in trials.tuned.items() if t.best.finished or dry}
+        runs = [(name, seed) for name in chosen for seed in range(plan.effort.seeds)]
+        records = attempt([chosen[n].but(seed=seed, split=split) for n, seed in runs], "Training")
+        for name in plan.rates:
+            trials.final[name] = [r for r, (n, _) in zip(records, runs, strict=True) if n == name]
+        trials.final = {name: trials.final[name] for name in specs}
+        return trials
 
 
 def _lost(result: Comparison, store: Store) -> list[Spec]:
@@ -174,23 +258,6 @@ def _lost(result: Comparison, store: Store) -> list[Spec]:
     ]
 
 
-def _read(data: str | Path | None, given: dict[str, Any]) -> tuple[str, list[Task], dict[str, Any]]:
-    known = user.Options.__dataclass_fields__
-    if wrong := [name for name in given if name not in known]:
-        raise unknown("option", wrong[0], known)
-    # As a notebook's parameter, a column called 2024 arrives as a number.
-    given = {k: str(v) if k.endswith("column") else v for k, v in given.items() if v is not None}
-    options = user.Options(**given)
-    if data is not None:
-        name = Path(os.path.abspath(data)).name.encode(errors="replace").decode()
-        return name, *user.load(data, options)
-    with TemporaryDirectory() as scratch:
-        tasks, summary = user.load(_write_digits(Path(scratch)), options)
-        for row in summary["head"]:
-            row["image"] = Path(row["image"]).relative_to(scratch).as_posix()
-    return "digits", tasks, summary
-
-
 def _write_digits(folder: Path) -> Path:
     """Write some of scikit-learn's handwritten digits as class folders, and return their root."""
     root = folder / "digits"
@@ -201,14 +268,12 @@ def _write_digits(folder: Path) -> Path:
     return root
 
 
-def _default_model(tasks: list[Task], smoke: bool, out: str | Path | None) -> str:
-    """Choose a model for the data, unless ``out`` has begun with the usual one for its task."""
-    usual = arms.usual_model(tasks[0].kind, smoke)
+def _begun_with(out: str | Path | None) -> str | None:
+    """Name the model with which a folder has begun, since the default may have changed."""
     with suppress(OSError, ValueError, KeyError, TypeError):
         plan = json.loads(Path(out, FILE).expanduser().read_bytes()) if out else {}
-        if plan["request"]["model"] == usual:
-            return usual
-    return arms.default_model(tasks, smoke)
+        return str(plan["request"]["model"])
+    return None
 
 
 def _model(name: str) -> tuple[str, str | None]:
@@ -222,58 +287,22 @@ def _model(name: str) -> tuple[str, str | None]:
     return str(folder.resolve()), short_hash(list(map(file_hash, weights)))
 
 
-def _folder(
-    data: str | Path | None,
-    name: str,
-    request: Request,
-    out: str | Path | None,
-    results_dir: str | Path | None,
+def _default_folder(
+    data: str | Path | None, name: str, request: Request, results_dir: str | Path | None
 ) -> Path:
-    """Choose the output folder. Inside a folder of images, it would be read as another class."""
-    source = None if data is None else Path(data).expanduser().resolve()
-    if out is None:
-        home = Path.cwd().resolve()
-        if data is None or results_dir is not None:
-            home = own_folder(book_root(), results_dir)
-        elif source and home.is_relative_to(source):
-            home = source.parent
-        stem = re.sub(r"\W+", "-", Path(name).stem)[:40].strip("-")
-        out = home / f"compare-{stem}-{short_hash(request.model_dump(mode='json'))[:6]}"
+    home = Path.cwd().resolve()
+    if data is None or results_dir is not None:
+        home = own_folder(book_root(), results_dir)
+    elif home.is_relative_to(source := Path(data).expanduser().resolve()):
+        home = source.parent
+    stem = re.sub(r"\W+", "-", Path(name).stem)[:40].strip("-")
+    return home / f"compare-{stem}-{short_hash(request.model_dump(mode='json'))[:6]}"
+
+
+def outside(out: str | Path, data: str | Path | None) -> Path:
+    """Return the output folder. Inside a folder of images, it would be read as another class."""
     folder = Path(out).expanduser().resolve()
+    source = None if data is None else Path(data).expanduser().resolve()
     if source and source.is_dir() and folder.is_relative_to(source):
         raise InputError(f"{out} lies inside the data. Name a folder outside it with --out.")
     return folder
-
-
-def _plan(
-    request: Request,
-    tasks: list[Task],
-    folder: Path,
-    runner: Runner,
-    minutes: float,
-    say: Callable[[str], None],
-) -> Plan:
-    """Return the folder's plan, or make one and store it."""
-    session = runner.session
-    if plan := Plan.read(folder, request):
-        say("Going on with the stored plan. Finished runs are not trained again.")
-        return plan
-    local = session.workers != 0 and not session.slurm
-    workers = len(slots(request.device, session.workers, session.processes)) if local else 1
-    planner = Planner(request, tasks, workers, say)
-    plan = planner.default(minutes)
-    if request.minutes or not (session.dry_run or session.slurm or _recorded(plan, tasks, runner)):
-        plan = planner.timed(plan)
-    plan.write(folder)
-    return plan
-
-
-def _recorded(plan: Plan, tasks: list[Task], runner: Runner) -> bool:
-    """Say whether the book holds this plan's runs, so that there is nothing to time."""
-    if runner.store.book is None or runner.fresh:
-        return False
-    with TemporaryDirectory() as scratch:
-        specs = plan.prepare(tasks, Written(Path(scratch), print))
-    spec, rates = specs[arms.BASELINE], plan.rates[arms.BASELINE]
-    trial = spec.but(training=spec.training.but(lr=rates[0]))
-    return runner.store.locate(trial.key) is not None

@@ -7,7 +7,6 @@ import codecs
 import csv
 import io
 import json
-import re
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -17,21 +16,22 @@ import pandas as pd
 from jinja2 import Environment, StrictUndefined
 
 from adapterbook import __version__
-from adapterbook.compare.advice import luck, scored_rows
-from adapterbook.compare.arms import BASELINE
-from adapterbook.compare.plan import ADAPTERS, TUNED_TASKS, Plan
-from adapterbook.compare.result import SMOKE_WARNING, Comparison, run_in
+from adapterbook.compare.advice import phrase, scored_rows, validation
+from adapterbook.compare.arms import FLOOR
+from adapterbook.compare.plan import ADAPTERS, Plan
+from adapterbook.compare.result import SMOKE_WARNING, WEIGHTS, Comparison, run_in
 from adapterbook.data.task import Task
+from adapterbook.data.user.values import inert
 from adapterbook.report import title
 from adapterbook.runs import Record
+from adapterbook.runs.budget import TUNED_TASKS
 from adapterbook.runs.files import damaged
 from adapterbook.runs.store import Store
 from adapterbook.runs.written import Written
 
-#: Where a spreadsheet would start a formula. Excel splits at semicolons in some countries.
-_FORMULA = re.compile(r"^(?=[\t\r\n])|(?:^|(?<=;))(?=[\s\"]*[=+\-@\uff1d\uff0b\uff0d\uff20])")
-#: The files that are written in an adapter's folder. The last one marks the folder as complete.
-_ADAPTER = ("adapter_config.json", "adapter_model.safetensors", "labels.json", "run.json")
+_CONFIGS = ("adapter_config.json", "config.json")
+#: The files that may be written in an adapter's folder. The last one marks it as complete.
+ADAPTER = (*WEIGHTS, *_CONFIGS, "sketch.safetensors", "labels.json", "run.json")
 _PREAMBLE = """\
 from adapterbook.exits import without_tracebacks
 
@@ -86,13 +86,9 @@ figcaption, .note { color: var(--soft); font-size: .9rem }
 <h2>Scores: {{ result.metric }}</h2>
 <div class="wide" tabindex="0">{{ scores | safe }}</div>
 <p class="note"><b class="narrow">Scroll the table sideways for more columns.</b>
-Higher is better. Intervals cover the training seeds. Those of differences are
-paired by seed, and widened because several methods are compared (Bonferroni). So few seeds detect
-only large differences: finding none does not show that two methods are equal.
-{% if best %}
-All methods answer the same {{ rows }} test rows; other rows could move every score by about
-{{ "%.0f" % luck }} points. The best constant answer scores {{ "%.1f" % best.floor }}.
-{% endif %}
+Higher is better. Intervals cover the choice of the {{ rows }} test rows and, if there are several,
+the training seeds. Those of differences are paired, and widened because several methods are
+compared (Bonferroni). Finding no difference does not show that two methods are equal.
 “Rate” is the learning rate. “Trainable” counts the parameters outside the
 head{{ ", in the last task" if result.summary.sequence }}.</p>
 {{ bullets(result.cautions()) }}
@@ -107,11 +103,12 @@ head{{ ", in the last task" if result.summary.sequence }}.</p>
 {% if loading %}
 <h2>The saved adapter</h2>
 {% for place, run in result.saved.items() %}
-<p><code>{{ place }}/</code> holds {{ title(run.spec.method.name) }},
+<p><code>{{ place }}/</code> holds {{ phrase(run.spec.method.name, run) }},
 {{ "the winner on validation data" if loop.first else "the recommended method" }}, in its best seed
 there (seed {{ run.spec.seed }}). It scores {{ "%.2f" % run.score }} on test data.</p>
 {% endfor %}
-<p>These lines, also in <code>load.py</code>, score it again and answer new inputs.</p>
+<p><code>adapterbook predict</code> applies <code>{{ result.place }}/</code> to a file. These lines,
+also in <code>load.py</code>, score it again and answer new inputs.</p>
 <pre><code>{{ loading }}</code></pre>
 {% endif %}
 
@@ -141,7 +138,7 @@ def _counted(counts: Mapping[str, int]) -> str:
 def reading(summary: Mapping[str, Any]) -> list[str]:
     """Say how the data was read."""
     columns = ", ".join(f"{role} = {name!r}" for role, name in summary["columns"].items())
-    splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items())
+    splits = ", ".join(f"{count:,} {split}" for split, count in summary["splits"].items() if count)
     lines = [
         f"Task: {summary['task'].replace('_', ' ')}. Columns: {columns}.",
         f"Rows: {summary['rows']:,} ({splits}).",
@@ -161,21 +158,22 @@ def reading(summary: Mapping[str, Any]) -> list[str]:
 
 def planning(plan: Plan, summary: Mapping[str, Any], model: str) -> list[str]:
     """Say what will be trained, and on how much of the data."""
-    effort, data, tasks = plan.effort, plan.specs[BASELINE].data, summary["sequence"]
-    methods = ", ".join(map(title, plan.request.methods))
-    tuning = f"{effort.trials} learning rates"
-    if effort.widen:
-        tuning = f"{effort.trials} to {effort.trials + effort.widen} learning rates"
-    if tasks:
-        tuning += f" on the first {TUNED_TASKS} tasks"
-    training = f"{effort.steps:,} steps of {effort.batch_size} rows"
+    effort, data, tasks = plan.effort, plan.specs[FLOOR].data, summary["sequence"]
+    lines = [f"Model: {model}, on {plan.request.device}."]
     if effort.pixels:
-        training += f", at {effort.pixels} pixels"
-    lines = [
-        f"Model: {model}, on {plan.request.device}. Methods: {methods}.",
-        f"Each method: {tuning}, then {effort.seeds} seeds at the best. "
-        f"Each {'task' if tasks else 'run'}: {training}.",
-    ]
+        lines.append(f"Images are read at {effort.pixels} pixels.")
+    if plan.rates:
+        tuning = f"{effort.trials} learning rate(s)"
+        if effort.widen:
+            tuning = f"{effort.trials} to {effort.trials + effort.widen} learning rates"
+        if tasks and effort.trials > 1:
+            tuning += f" on the first {TUNED_TASKS} tasks"
+        blocks = f"the top {effort.blocks}" if effort.blocks else "all"
+        lines.append(
+            f"{', '.join(map(title, plan.rates))}: {tuning} and {effort.seeds} seed(s). Each "
+            f"{'task' if tasks else 'run'}: {effort.steps:,} steps of {effort.batch_size} rows, "
+            f"in {blocks} blocks."
+        )
     sampled = []
     for split, total in summary["splits"].items():
         most = (data.max_train if split == "train" else data.max_eval) or total
@@ -186,7 +184,21 @@ def planning(plan: Plan, summary: Mapping[str, Any], model: str) -> list[str]:
         lines.append(f"Sampled to save time: {', '.join(sampled)}.")
     if plan.request.scale == "smoke":
         lines.append(SMOKE_WARNING)
+    if plan.enough:
+        lines.append(
+            "This budget is too small to tell the methods apart, unless they differ widely. "
+            f"--minutes {plan.enough} would be enough for three seeds of full-length runs."
+        )
     return lines
+
+
+def floor_line(name: str, run: Record) -> str:
+    """Say what a floor scores on validation data."""
+    constant = run.outcome.metrics["floor_validation"]
+    return (
+        f"On validation data, {phrase(name, run)} scores {validation(run):.1f}, "
+        f"and the best constant answer {constant:.1f}."
+    )
 
 
 def write(result: Comparison, tasks: Sequence[Task], store: Store, folder: Written) -> None:
@@ -210,7 +222,7 @@ def _table(result: Comparison) -> bytes:
     """Return the runs as CSV. A text that a spreadsheet would compute gets an apostrophe."""
     frame = result.runs()
     for name in frame.select_dtypes(exclude="number"):
-        frame[name] = [_FORMULA.sub("'", text) for text in frame[name]]
+        frame[name] = list(map(inert, frame[name]))
     return frame.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n").encode()
 
 
@@ -222,22 +234,24 @@ def _adapter(
     if record and not store.has_weights(record.spec):
         return
     if not record or run_in(target) not in (None, record.spec.key):
-        for name in reversed(_ADAPTER):
+        for name in reversed(ADAPTER):
             folder.move(f"{place}/{name}")
     if not record:
         with suppress(OSError):  # unless the user keeps something in it
             target.rmdir()
         return
-    for name in _ADAPTER:
-        if name != "labels.json":
-            content = (store.adapter(record.spec) / name).read_bytes()
-        elif labels:
-            content = (json.dumps(labels, indent=1) + "\n").encode()
-        else:
-            continue
+    for name, content in adapter_files(record, labels, store).items():
         if store.sealed(record.spec) is None:  # an older release kept no hashes of these files
             folder.assume(f"{place}/{name}", content)
         folder.put(f"{place}/{name}", content, stays=False if damaged([target / name]) else None)
+
+
+def adapter_files(record: Record, labels: Sequence[str], store: Store) -> dict[str, bytes]:
+    """Return the files of a run's adapter and its label names, in the order to write them."""
+    found = {path.name: path.read_bytes() for path in store.adapter(record.spec).iterdir()}
+    if labels:
+        found["labels.json"] = (json.dumps(labels, indent=1) + "\n").encode()
+    return {name: found[name] for name in ADAPTER if name in found}
 
 
 def _shortened(cell: object, most: int = 200) -> str:
@@ -257,11 +271,10 @@ def _report(result: Comparison) -> str:
         first_rows=first_rows.to_html(classes="rows", border=0, index=False),
         best=best,
         rows=best and f"{scored_rows(best):,}",
-        luck=best and luck(best, best.score),
         pictures=[(each, b64encode(each.png).decode()) for each in result.pictures().values()],
         loading=result.has_adapter and result.lines(f"Path({result.folder.as_posix()!r})"),
         reading=reading(result.summary),
         planning=planning(result.plan, result.summary, result.plan.request.model),
-        title=title,
+        phrase=phrase,
         version=__version__,
     )

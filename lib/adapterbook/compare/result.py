@@ -20,7 +20,7 @@ from adapterbook.compare.advice import (
     validation,
     winner,
 )
-from adapterbook.compare.arms import BASELINE
+from adapterbook.compare.arms import BASELINE, FLOOR
 from adapterbook.compare.plan import Plan
 from adapterbook.report import means, title
 from adapterbook.runs import Record, Spec, Tuning
@@ -33,7 +33,7 @@ from pathlib import Path
 from adapterbook.runs.training import predict, score
 
 folder = {folder}
-adapter = folder / "adapter"
+adapter = folder / "{place}"
 
 # The reported test score: {score:.2f}
 print(score(adapter, folder=folder / "data"))
@@ -42,6 +42,8 @@ print(score(adapter, folder=folder / "data"))
 inputs = {inputs}
 print(predict(adapter, inputs))
 """
+#: The weights of an adapter, of a model that was trained whole, and of a baseline.
+WEIGHTS = ("adapter_model.safetensors", "model.safetensors", "baseline.safetensors")
 _METRICS = {"pearson": "Pearson correlation x 100", "rouge_l": "Rouge-L"}
 
 
@@ -96,6 +98,8 @@ class Comparison:
         """The recommendation: its ``method``, ``headline`` and ``reasons``."""
         if self.plan.request.scale == "smoke":
             return Advice(None, SMOKE_WARNING)
+        if self.trials.final[FLOOR][0].spec.split != "test":
+            return Advice(None, "There are no test rows to check the winner on.")
         return advise(self.trials.final)
 
     @property
@@ -108,9 +112,27 @@ class Comparison:
         return {place: max(final[m], key=validation) for place, m in methods.items() if m}
 
     @property
+    def place(self) -> str:
+        """The folder of the model to use: the recommended one, or else the winner."""
+        return "recommended" if "recommended" in self.saved else "adapter"
+
+    @property
+    def floor(self) -> str:
+        """The name, in tables and figures, of the model as it is."""
+        return "Linear probe" if self.plan.specs[FLOOR].training.head == "probe" else "Frozen"
+
+    @property
+    def constant(self) -> tuple[str, dict[str, float]]:
+        """The name of the best constant answer, and its score on each split."""
+        metrics = next(iter(complete(self.trials.final).values()), None)
+        found = metrics[0].outcome.metrics if metrics else {}
+        scores = {split: found.get(f"floor_{split}", math.nan) for split in ("validation", "test")}
+        return "Majority answer" if self.summary["labels"] else "Constant answer", scores
+
+    @property
     def metric(self) -> str:
         """The name of the score."""
-        runs = (run for tuning in self.trials.tuned.values() for run in tuning.trials)
+        runs = (run for final in self.trials.final.values() for run in final)
         metric = next(filter(None, (run.outcome.metric for run in runs)), "score")
         return _METRICS.get(metric, metric)
 
@@ -145,7 +167,7 @@ class Comparison:
         return pd.DataFrame(rows).astype(dict.fromkeys(sizes, "Int64"))
 
     def table(self) -> pd.DataFrame:
-        """Return a table to print, with a row for each method."""
+        """Return a table to print, with a row for each floor and each method."""
         runs, final = self.runs(), self.trials.final
         columns = {
             "validation": runs["validation"],
@@ -159,13 +181,17 @@ class Comparison:
         shown = means(numbers.assign(label=runs["method"]), list(columns), form=forms)
 
         tests = {name: spanned(*score_span(done), "z.1f") for name, done in complete(final).items()}
-        leads = {name: spanned(*lead, "+z.1f") for name, lead in differences(final).items()}
         each = runs["test"].map("{:.1f}".format).where(runs["test"].notna(), runs["status"])
         seeds = each.groupby(runs["method"]).agg(", ".join)
         shown.insert(1, "test (95% interval)", [tests.get(name, "-") for name in final])
-        shown.insert(2, f"minus {title(BASELINE)}", [leads.get(name, "-") for name in final])
-        shown.insert(3, "each seed", [seeds[name] for name in final])
-        return shown
+        for at, (other, name) in enumerate([(FLOOR, self.floor.lower()), (BASELINE, "LoRA")], 2):
+            leads = {n: spanned(*lead, "+z.1f") for n, lead in differences(final, other).items()}
+            shown.insert(at, f"minus {name}", [leads.get(each, "-") for each in final])
+        shown.insert(4, "each seed", [seeds[name] for name in final])
+        name, scores = self.constant
+        cells = [f"{score:.1f}" for score in scores.values()]
+        constant = pd.DataFrame([cells], index=[name], columns=shown.columns[:2])
+        return pd.concat([constant, shown.rename(index={title(FLOOR): self.floor})]).fillna("-")
 
     @property
     def has_adapter(self) -> bool:
@@ -175,7 +201,9 @@ class Comparison:
     def holds(self, place: str) -> bool:
         """Say whether one of the ``saved`` runs lies in its folder, undamaged."""
         folder = self.folder / place
-        files = (folder / name for name in ("adapter_config.json", "adapter_model.safetensors"))
+        files = [path for name in WEIGHTS if (path := folder / name).exists()]
+        if files in ([], [folder / WEIGHTS[0]]):
+            files = [folder / WEIGHTS[0], folder / "adapter_config.json"]
         return run_in(folder) == self.saved[place].spec.key and not damaged(files)
 
     def loading(self) -> str:
@@ -191,11 +219,13 @@ class Comparison:
         row, names = self.summary["head"][0], ("instruction", "text", "text_pair")
         texts = {name: [row[name][:60]] for name in names if name in row}
         inputs = repr(texts) if texts else '{"image": [folder / "example.png"]}'
-        return _LINES.format(folder=folder, score=self.saved["adapter"].score, inputs=inputs)
+        score = self.saved[self.place].score
+        return _LINES.format(folder=folder, place=self.place, score=score, inputs=inputs)
 
     def pictures(self) -> dict[str, figures.Picture]:
         """Draw the report's figures."""
-        return figures.draw(self.runs(), self.trials.final, self.trials.tuned, self.metric)
+        floors, trials = (self.constant[0], self.floor), self.trials
+        return figures.draw(self.runs(), trials.final, trials.tuned, self.metric, floors)
 
     def cautions(self) -> list[str]:
         """List what failed, diverged, was cut short or may be badly tuned."""
@@ -223,7 +253,7 @@ def _truncations(record: Record) -> list[str]:
     data = record.spec.data
     found: Any = record.outcome.data
     limits = {"instruction": data.max_instruction_length, "answer": data.max_answer_length}
-    used = sum(found["rows"][split] for split in ("train", "validation", "test"))
+    used = sum(found["rows"].get(split, 0) for split in ("train", "validation", "test"))
     return [
         f"Truncated: {count:,} of {used:,} {part}s, to {limits.get(part, data.max_length)} tokens."
         for part, count in found["truncated"].items()

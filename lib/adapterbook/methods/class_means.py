@@ -25,6 +25,13 @@ PER_CLASS = 128
 _BYTES = 2**30
 
 
+def drift(before: Tensor, after: Tensor) -> Tensor:
+    """Fit the change of some features as an affine function of them, and return its slope."""
+    x, width = (before - before.mean(0)).double(), before.shape[1]
+    ridge = (_RIDGE * x.square().sum() / width + 1e-12) * torch.eye(width)
+    return torch.linalg.solve(x.T @ x + ridge, x.T @ (after - before).double()).float()
+
+
 class Moments(NamedTuple):
     """What is kept of some examples' features."""
 
@@ -60,15 +67,9 @@ class Moments(NamedTuple):
         return Moments(counts, self.means + share * gaps, self.scatter + other.scatter + between)
 
     def moved(self, before: Tensor, after: Tensor) -> "Moments":
-        """Follow a change of the model, from other examples' features before and after it.
-
-        The drift is fitted as an affine function of the features, by ridge regression.
-        """
-        drift, centre = after - before, before.mean(0)
-        x, identity = (before - centre).double(), torch.eye(len(centre))
-        ridge = _RIDGE * x.square().sum() / len(centre) + 1e-12
-        slope = torch.linalg.solve(x.T @ x + ridge * identity, x.T @ drift.double()).float()
-        means = self.means + drift.mean(0) + (self.means - centre) @ slope
+        """Follow a change of the model, from other examples' features before and after it."""
+        slope, identity = drift(before, after), torch.eye(before.shape[1])
+        means = self.means + (after - before).mean(0) + (self.means - before.mean(0)) @ slope
         scatter = (identity + slope).T @ self.scatter @ (identity + slope)
         return Moments(self.counts, means * (self.counts > 0)[:, None], scatter)
 

@@ -1,7 +1,7 @@
 """What runs cost, in set-up, training and scoring. Importing this loads no torch.
 
 A run's time is its :class:`Work` at some :class:`Speed`. The speed comes from the record of a like
-run, from a short timing on this machine (``training.time_run``), or from :func:`reference`.
+run, or from a short timing on this machine (``training.time_run``).
 """
 
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ from statistics import median
 from typing import Self
 
 from adapterbook.data.sources import members
-from adapterbook.data.task import Kind, Task
+from adapterbook.data.task import Task
 from adapterbook.runs.inputs import tasks_of
 from adapterbook.runs.machine import gpus
 from adapterbook.runs.record import Record
@@ -62,19 +62,6 @@ class Speed:
     def seconds(self, work: Work) -> float:
         """Return the time of one run."""
         return self.setup + work.size * (work.trained * self.train + work.scored * self.score)
-
-
-def reference(kind: Kind) -> tuple[Speed, float]:
-    """Return rough figures for a small model on one core, where nothing may be timed.
-
-    They are its speed for one token or image patch, and the seconds that a method adds to the
-    set-up if it decomposes the weights. The models are DINOv2-small, T5-small and MiniLM-L6.
-    """
-    if kind == "image_classification":
-        return Speed(setup=1.2, train=1.4e-3, score=7e-4), 2.5
-    if kind == "generation":
-        return Speed(setup=1.5, train=2.2e-3, score=1.2e-3), 6.0
-    return Speed(setup=1.0, train=1e-3, score=4.7e-4), 1.2
 
 
 def scored_examples(validation: Sequence[int], test: Sequence[int] | None = None) -> int:

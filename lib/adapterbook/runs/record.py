@@ -70,7 +70,7 @@ class Outcome(Frozen):
     metrics: dict[str, float] = Field(default_factory=dict)
     #: The rows that chose the floors' constant answer. Protocol 2 takes the training rows.
     floor_from: Literal["scored rows", "training rows"] = "scored rows"
-    #: Under protocol 2, the score of each example of the spec's split.
+    #: Under protocol 2, and on a user's data, the score of each example of the spec's split.
     marks: Marks | None = Field(default=None, exclude_if=lambda value: value is None)
     #: ``loss`` for each step (``None`` where not finite) and, in a sequence, ``scores``:
     #: row ``t`` holds the score on each task so far, after training task ``t``.

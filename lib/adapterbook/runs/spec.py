@@ -168,7 +168,11 @@ class Training(Frozen):
     #: With ``means``, a task ends by setting its classes' head rows to their unit mean features.
     #: With ``fixed``, they are set so from the frozen model before training, and never change.
     #: With ``prompts``, CLIP's text tower reads ``prompt``, with each class's name for the braces.
-    head: Literal["trained", "means", "fixed", "prompts"] = "trained"
+    #: With ``probe``, the head is a logistic or ridge regression on the model's features, which is
+    #: fitted before each task and stays fixed while the adapter trains.
+    head: Literal["trained", "means", "fixed", "prompts", "probe"] = "trained"
+    #: Keep a sketch of a probe's features, so that a later task can refit it without their rows.
+    sketch: bool = Field(default=False, exclude_if=lambda value: not value)
     prompt: str = "a photo of a {}."
     #: Start new classes' rows of a trained head at zero. A short task cannot undo a random start.
     zero_rows: bool = False
@@ -189,6 +193,8 @@ class Training(Frozen):
             raise InputError("accumulate cannot exceed batch_size, which counts the whole step.")
         if not all(0 <= beta < 1 for beta in self.betas):
             raise InputError(f"betas must lie in [0, 1), unlike {self.betas}.")
+        if self.sketch and self.head != "probe":
+            raise InputError("sketch needs head='probe'. Leave it out.")
         if "{}" not in self.prompt:
             raise InputError(f"The prompt {self.prompt!r} needs {{}} where the class's name goes.")
         return self
@@ -246,6 +252,8 @@ class Spec(Frozen):
     study: Study | None = None
     #: The relative size of noise on the pretrained weights, which stands in for other rounding.
     nudge: NonNegativeFloat = Field(default=0.0, exclude_if=lambda value: not value)
+    #: The adapter folder that the run goes on from. Its classes come first among the run's own.
+    start: str | None = Field(default=None, exclude_if=lambda value: value is None)
 
     @field_validator("probes")
     @classmethod

@@ -1,5 +1,6 @@
 """The head of a model that a run trains: how it starts, grows, and is set to class means."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -59,6 +60,24 @@ class Head:
             self._growing = None
 
     @torch.no_grad()
+    def set(self, weight: Tensor, bias: Tensor) -> None:
+        """Take these rows, and these biases if the head has any."""
+        layer = self.output
+        weight, bias = weight.to(layer.weight), bias.to(layer.weight)
+        if isinstance(layer, GrowingLinear):
+            layer.set_rows(weight, None if layer.bias is None else bias, closed=0)
+            return
+        layer.weight.data, layer.out_features = weight, len(weight)
+        if layer.bias is not None:
+            layer.bias.data = bias
+
+    def widen(self, labels: tuple[str, ...]) -> None:
+        """Make room for these classes, with rows of zeros that a probe will set."""
+        self.set(torch.zeros(len(labels), self.output.in_features), torch.zeros(len(labels)))
+        models.name_classes(self._core.config, labels)
+        vars(self._core)["num_labels"] = len(labels)
+
+    @torch.no_grad()
     def clear(self) -> None:
         """Set the open classes' rows to zero."""
         if not _linears(self.modules):
@@ -113,6 +132,20 @@ def prepare_head(base: models.Base, *, pass_through: bool) -> None:
             nn.init.eye_(layer.weight).mul_(0.01)
         if layer.bias is not None:
             layer.bias.zero_()
+
+
+@torch.no_grad()
+def open_pooler(base: models.Base) -> models.Base:
+    """Make BERT's pooler hand on the first token as it is, and have the adapter store that."""
+    backbone = base.model.base_model
+    pooler = getattr(backbone, "pooler", None)
+    layers = _linears([pooler]) if isinstance(pooler, nn.Module) else []
+    for layer in layers:
+        nn.init.eye_(layer.float().weight).mul_(0.01)
+        if layer.bias is not None:
+            layer.bias.zero_()
+    names = [name for name, module in base.model.named_modules() if module in layers]
+    return replace(base, unset=tuple(sorted({*base.unset, *names})))
 
 
 def read_by(layer: nn.Module, model: nn.Module, batch: Batch) -> tuple[Tensor, Tensor]:

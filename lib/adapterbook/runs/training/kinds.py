@@ -23,6 +23,7 @@ from adapterbook.runs.training.encoding import IGNORE, Batch, Examples, Row
 from adapterbook.runs.training.head import Head, read_by
 from adapterbook.runs.training.learner import Diverged, Learner, Problem, finite
 from adapterbook.runs.training.lower import with_lower
+from adapterbook.runs.training.probing import Probe
 
 _BASELINE_WEIGHTS = "baseline.safetensors"
 
@@ -50,7 +51,9 @@ class Predictor(Learner):
         super().__init__(spec, problem, revision)
         inputs_vary = spec.training.augment and self.steps
         one_head = len(self.head.modules) == 1 and not self.sizes()["trainable"]
-        if self.frozen and one_head and not inputs_vary and self._head_suffices():
+        if spec.training.head == "probe":
+            self.probe = Probe(self)
+        elif self.frozen and one_head and not inputs_vary and self._head_suffices():
             self.net = HeadOnly(self.head.modules[0])
 
     def _head_suffices(self) -> bool:
@@ -96,6 +99,22 @@ class Predictor(Learner):
                 return net(**batch).loss
             logits = net(batch["features"])["logits"].float()
         return self._head_loss(logits, batch["labels"])
+
+    def begin_task(self, examples: Examples, *, resumed: bool) -> None:
+        if self.probe:
+            self.probe.begin_task(examples, resumed)
+        super().begin_task(examples, resumed=resumed)
+
+    def end_task(self, examples: Examples) -> None:
+        super().end_task(examples)
+        if self.probe:
+            self.probe.end_task(examples)
+
+    def _open_task(self, new_classes: int) -> None:
+        if not self.probe:
+            super()._open_task(new_classes)
+        elif new_classes:  # the probe opens a continual method's task, once it has seen the rows
+            self.head.widen(self.problem.labels[: self.problem.classes[self.task]])
 
     @abstractmethod
     def _head_loss(self, logits: Tensor, labels: Tensor) -> Tensor:

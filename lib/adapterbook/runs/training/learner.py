@@ -25,7 +25,7 @@ from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
 from adapterbook.runs.training import adapting, kept, models, process
 from adapterbook.runs.training.encoding import Batch, Examples, Row, grouped
-from adapterbook.runs.training.head import Head, prepare_head, read_by
+from adapterbook.runs.training.head import Head, open_pooler, prepare_head, read_by
 from adapterbook.runs.training.lower import Lower
 
 #: The rows that a method sees at a time when it begins or ends a task.
@@ -94,6 +94,10 @@ class Learner(ABC):
     task_type: str | None = None
     #: Turns rows into examples, and examples into batches.
     encoder: Any
+    #: What sets the head, under ``head="probe"``.
+    probe: Any = None
+    #: Whether its adapter has been through an earlier task.
+    trained_before = False
 
     def __init__(self, spec: Spec, problem: Problem, revision: str | None = None) -> None:
         self.spec, self.problem, self.kind, self.task = spec, problem, problem.kind, 0
@@ -123,7 +127,7 @@ class Learner(ABC):
         if spec.training.zero_rows:
             self.head.clear()
 
-        head_trains = self.head.modules and spec.training.head != "fixed"
+        head_trains = self.head.modules and spec.training.head not in ("fixed", "probe")
         idle = self.method.trains == "means" or (self.frozen and not head_trains)
         self.steps = 0 if idle else spec.training.steps
 
@@ -135,8 +139,12 @@ class Learner(ABC):
     def _check(self) -> None:
         """Refuse settings that do not suit the data."""
         training = self.spec.training
+        if training.head == "probe" and (
+            "generation" in self.kind or self.method.trains == "means"
+        ):
+            raise InputError("head='probe' suits neither generation nor class_means. Leave it out.")
         if not self.problem.labels and (
-            training.head != "trained" or self.method.trains == "means"
+            training.head not in ("trained", "probe") or self.method.trains == "means"
         ):
             what = "Prompts" if training.head == "prompts" else "Class means"
             raise InputError(f"{what} need classes, and this task is {self.kind}.")
@@ -158,7 +166,10 @@ class Learner(ABC):
         if not training.dropout:
             models.remove_dropout(base.model)
         self.encoder = self._encoder(base)
-        prepare_head(base, pass_through=training.head == "fixed" or self.method.trains == "means")
+        is_set = training.head in ("fixed", "probe") or self.method.trains == "means"
+        prepare_head(base, pass_through=is_set)
+        if training.head == "probe":
+            base = open_pooler(base)
         base.model.to(self.device)
         return base
 
@@ -331,7 +342,7 @@ class Learner(ABC):
 
     def next_task(self) -> None:
         """Open the next task."""
-        self.task += 1
+        self.task, self.trained_before = self.task + 1, True
         process.reseed(self.spec.seed, "task", self.task)
         classes = self.problem.classes
         new = classes[self.task] - classes[self.task - 1] if classes else 0

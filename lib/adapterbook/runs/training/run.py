@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from adapterbook.data import scoring
 from adapterbook.data.cutting import sample
-from adapterbook.data.task import Task, describe
+from adapterbook.data.task import Task, describe, short_hash
 from adapterbook.errors import InputError
 from adapterbook.runs.files import writing
 from adapterbook.runs.precision import Precisions
@@ -34,7 +34,8 @@ def train(spec: Spec, workdir: Path, progress: Progress | None = None) -> Outcom
 
     Args:
         spec: What to run. Under ``torchrun``, every rank calls this with the same arguments.
-        workdir: A folder for this run alone. The result is left in ``workdir / "adapter"``.
+        workdir: A folder for this run alone. The result is left in ``workdir / "adapter"``. Runs in
+            folders side by side share their linear probes, in ``probes`` beside them.
         progress: Called with the steps done and the steps in all, over every task.
     """
     spec, device = Precisions().settle(spec), process.join(spec.device)
@@ -62,7 +63,11 @@ class _Run:
         splits: list[str] = list(dict.fromkeys(["validation", spec.split]))
         _check_tasks(spec, self.tasks, splits)
         self.data = describe(self.tasks)
-        self.learner = learner = saved.learner_for(spec, Problem.of(self.tasks))
+        self.learner = learner = saved.started(spec, Problem.of(self.tasks))
+        if learner.probe and not spec.start:
+            same = spec.model_dump(include={"model", "data", "device", "precision", "nudge"})
+            name = short_hash([same, self.data["split_hash"], learner.revision])
+            learner.probe.shared = workdir.parent / "probes" / f"{name}.safetensors"
         identity = f"{spec.key} {self.data['fingerprint']} {learner.revision}"
         self.checkpoints = Checkpoints(workdir / "checkpoints", identity, learner)
         self.history, self.optimizer_state = self.checkpoints.restore()
@@ -121,7 +126,8 @@ class _Run:
                 more = self._replayed(index)
                 rows = Examples(examples.rows + more) if more else examples
                 training = self.spec.training
-                if not training.augment and training.steps * training.batch_size >= len(rows.rows):
+                every_row = training.steps * training.batch_size >= len(rows.rows)
+                if not training.augment and (every_row or learner.probe):
                     rows = learner.lowered(rows)
                 fit(learner, rows, self._on_step, start=history.step, optimizer_state=state)
             learner.end_task(examples)
@@ -182,7 +188,8 @@ class _Run:
         found = {name: measure(bench) for name, measure in self.probes.items()}
         if (last := self.exams[split][-1]).metric in scoring.READERS:
             found["sets"] = scoring.by_set(last.metric, self.answers[-1], last.gold, last.train)
-        each = marks(learner, self.exams[split], self.answers) if self.spec.protocol == 2 else None
+        marked = self.spec.protocol == 2 or (self.spec.data.folder and split == "test")
+        each = marks(learner, self.exams[split], self.answers) if marked else None
         return {"metrics": metrics, "sizes": sizes, "probes": found, "marks": each}
 
     def _curves(self) -> dict[str, Any]:

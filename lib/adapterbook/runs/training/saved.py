@@ -22,6 +22,7 @@ from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+import adapterbook as ab
 from adapterbook.data.pixels import upright_rgb
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError
@@ -68,6 +69,8 @@ def save(learner: Learner, folder: Path) -> int:
                 learner.core.save_pretrained(draft, **whole)
             else:
                 learner.save_weights(draft)
+            if learner.probe:
+                learner.probe.save(draft)
         about = {
             "format": FORMAT,
             "spec": learner.spec.model_dump(mode="json", exclude_defaults=True),
@@ -82,8 +85,8 @@ def save(learner: Learner, folder: Path) -> int:
     return sum(path.stat().st_size for path in folder.glob("*.safetensors"))
 
 
-def reopen(folder: Path, device: str | None = None) -> Learner:
-    """Return the learner that wrote a folder."""
+def described(folder: Path) -> tuple[Spec, Problem, str | None]:
+    """Return the spec, the problem and the model's revision of the run that wrote a folder."""
     path = folder / "run.json"
     version = None
     try:
@@ -95,14 +98,53 @@ def reopen(folder: Path, device: str | None = None) -> Learner:
         raise InputError(f"{path} is missing or damaged. Give a run's adapter folder.") from error
     finally:
         check_format(version, path)
-    spec = _as_trained(spec, folder).but(device=device or spec.device)
+    return _as_trained(spec, folder), problem, revision
+
+
+def _on_same_model(spec: Spec, problem: Problem, revision: str | None, folder: Path) -> Learner:
     learner = learner_for(spec, problem, revision)
     if revision not in (learner.revision, (learner.revision or "").partition("+")[0]):
         raise InputError(
             f"{spec.model} has changed since {folder} was trained on it. Restore its weights, "
             "config and tokenizer or image processor, or train again."
         )
+    return learner
+
+
+def reopen(folder: Path, device: str | None = None) -> Learner:
+    """Return the learner that wrote a folder."""
+    spec, problem, revision = described(folder)
+    learner = _on_same_model(spec.but(device=device or spec.device), problem, revision, folder)
     learner.load_weights(folder)
+    return learner
+
+
+def started(spec: Spec, problem: Problem) -> Learner:
+    """Build a run's learner: a new one, or one that goes on from the folder ``spec.start``."""
+    if spec.start is None:
+        return learner_for(spec, problem)
+    earlier, known, revision = described(folder := Path(spec.start))
+    has_adapter = registration(earlier.method.name).trains != "head"
+    if (
+        (known.kind, known.labels) != (problem.kind, problem.labels[: len(known.labels)])
+        or (has_adapter and earlier.method != spec.method)
+        or (known.kind != "generation" and spec.training.head != "probe")
+    ):
+        raise InputError(
+            f"To go on from {folder}, a run needs its method, its kind of task, its classes before "
+            "any new ones and, unless it generates, head='probe'."
+        )
+    learner = _on_same_model(spec, known, revision, folder)
+    if has_adapter:
+        learner.load_weights(folder)
+        learner.trained_before = True
+    if known.labels:
+        learner.problem = problem
+        learner.head.widen(problem.labels[: problem.classes[0]])
+    if learner.probe:
+        learner.probe.load(folder, needed=True)
+    elif has_adapter and learner.method.continual and learner.steps:
+        ab.next_task(learner.model)
     return learner
 
 
@@ -119,7 +161,8 @@ def _as_trained(spec: Spec, folder: Path) -> Spec:
 
 
 @contextmanager
-def _in_use(adapter: str | PathLike[str], device: str | None) -> Iterator[Learner]:
+def in_use(adapter: str | PathLike[str], device: str | None) -> Iterator[Learner]:
+    """Open a run's folder to be answered or scored."""
     with process.quiet():
         try:
             learner = reopen(Path(adapter), device)
@@ -143,7 +186,7 @@ def predict(
             run had them, ``text_pair`` or ``instruction``.
         device: ``cpu``, ``cuda`` or ``mps``. By default, the run's own.
     """
-    with _in_use(adapter, device) as learner:
+    with in_use(adapter, device) as learner:
         if learner.kind == "image_generation":
             raise InputError("This adapter makes pictures. Sample it with the generation study.")
         needed = "image" if learner.kind == "image_classification" else "text"
@@ -186,7 +229,7 @@ def score(
         folder: Where the run's prepared data lies, if it has moved.
         device: ``cpu``, ``cuda`` or ``mps``. By default, the run's own.
     """
-    with _in_use(adapter, device) as learner:
+    with in_use(adapter, device) as learner:
         spec = learner.spec.but(split=split or learner.spec.split)
         if folder is not None:
             spec = spec.but(data=spec.data.but(folder=str(folder)))
@@ -236,6 +279,8 @@ class Checkpoints:
             }
             with writing(draft):
                 self.learner.save_weights(draft)
+                if self.learner.probe:
+                    self.learner.probe.save(draft)
                 save_file(tensors, draft / "optimizer.safetensors")
                 (draft / "state.json").write_text(json.dumps(state))
             draft.rename(self.folder / str(int(earlier[-1].name) + 1 if earlier else 0))
@@ -257,6 +302,8 @@ class Checkpoints:
             history = History(**state["history"])
             optimizer = _unpack(state["optimizer"], load_file(folder / "optimizer.safetensors"))
             self.learner.load_weights(folder, history.task)
+            if self.learner.probe:
+                self.learner.probe.load(folder, needed=False)
         except (OSError, ValueError, KeyError, TypeError, SafetensorError) as error:
             remedy = f"Delete {self.folder} to start the run again."
             place = damaged(sorted(folder.iterdir())) or folder

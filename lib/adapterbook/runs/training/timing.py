@@ -27,12 +27,12 @@ _OVERHEAD = 0.7  # seconds in which a run reads its data and saves its adapter
 _LEARNING_RATE = 1e-8
 
 
-def time_run(spec: Spec, task: Task) -> Speed:
-    """Return a run's speed on a task, for an example of mean length."""
+def time_run(spec: Spec, task: Task, alone: bool = False) -> Speed:
+    """Return a run's speed on an example of mean length: in a worker, or ``alone`` on all cores."""
     rates = {"lr": _LEARNING_RATE, "head_lr": None, "alpha_lr": None, "router_lr": None}
     steps = 1 + _STEPS if spec.training.steps else 0
     short = spec.but(training=spec.training.but(steps=steps, **rates))
-    with _as_a_worker(spec):
+    with _as_a_worker(spec, alone):
         adapting.check(spec)
         try:
             encode, train, score = _example_seconds(short, task)
@@ -59,10 +59,11 @@ def time_setup(spec: Spec, task: Task) -> float:
 
 
 @contextmanager
-def _as_a_worker(spec: Spec) -> Iterator[None]:
+def _as_a_worker(spec: Spec, alone: bool = False) -> Iterator[None]:
     """Use a worker's number of threads, and leave this process as it was."""
     threads = torch.get_num_threads()
-    torch.set_num_threads(int(thread_limits()["OMP_NUM_THREADS"].split(",")[0]))
+    if not alone:
+        torch.set_num_threads(int(thread_limits()["OMP_NUM_THREADS"].split(",")[0]))
     try:
         with process.quiet(), torch.random.fork_rng(devices=[]), bf16.products(spec):
             yield
