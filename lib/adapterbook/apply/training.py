@@ -69,10 +69,10 @@ def train(
     """
     job, folder = Job.begin(scale, minutes, say), outside(out, data)
     job.single, work = True, folder / _WORK
+    held: list[Dataset] = []
     if start is None:
         job.read(data, options)
-        held, chosen = [], arms.named(method or BASELINE, job.tasks[0].kind)
-        fresh = job.tasks
+        fresh, chosen = job.tasks, arms.named(method or BASELINE, job.tasks[0].kind)
     else:
         held, fresh = _read_more(job, Path(start).expanduser().resolve(), data, options)
         chosen, model = _same_model(job, method, model)

@@ -60,7 +60,7 @@ def draw(
         pictures[name] = _picture(heading, f"{caption} The floors on test data: {stated}.", plot)
 
     spans = {name: score_span(records)[1] for name, records in done.items()}
-    plot = partial(_intervals, runs, "test", spans, levels, score)
+    plot: Callable[..., object] = partial(_intervals, runs, "test", spans, levels, score)
     add("scores", "Scores", f"{seeds} A line spans the mean's 95% interval.", plot)
     if leads := differences(final, FLOOR):
         spans = {name: span for name, (_, span) in leads.items()}

@@ -235,7 +235,7 @@ class Planner:
                 head="probe" if probes else "trained",
                 sketch=probes and (self.single or len(self.tasks) > 1),
             ),
-            start=earlier and str(earlier.folder),
+            start=str(earlier.folder) if earlier else None,
             device=request.device,
             precision="bf16" if request.scale == "paper" and request.device == "cuda" else "fp32",
         )

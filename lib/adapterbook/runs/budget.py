@@ -22,7 +22,7 @@ _PATCH, _NATIVE = 14, 224  # the side of a patch and of an image, in pixels
 #: Limits on a text's tokens and an image's side. Rows are sampled before the last is taken.
 _SIZES = ((512, 224), (256, 168), (128, 112), (64, 56))
 #: What a budget buys, in this order, once the steps are enough.
-_EXTRAS: tuple[dict[str, int | None], ...] = (
+_EXTRAS: tuple[Mapping[str, int | None], ...] = (
     *({"seeds": 2}, {"seeds": 3}, {"blocks": None}, {"trials": 3}),
     *({"seeds": 5}, {"widen": 1}, {"seeds": 8}),
 )

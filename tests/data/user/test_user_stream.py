@@ -35,10 +35,11 @@ def inputs(path, trained=None, kind="text_classification", **options):
         ("a.txt", "\r\n".join(TEXTS)),
         ("a.jsonl", FRAME.to_json(orient="records", lines=True)),
         ("a.json", FRAME.to_json()),
+        ("a.csv", f"```csv\n{FRAME.to_csv(index=False)}```"),
         ("a.json", json.dumps(TEXTS)),
         ("a.parquet", FRAME.to_parquet()),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_every_form_gives_the_same_texts(write, name, content):
     assert inputs(write(content, name)) == {"text": TEXTS}
@@ -52,6 +53,8 @@ def test_doubts_are_asked(write):
     with pytest.raises(InputError, match="--header-row"):
         inputs(path := write("hello\nthere"))
     assert inputs(path, header_row=0) == {"text": ["hello", "there"]}
+    with pytest.raises(InputError, match="which column holds the input"):
+        inputs(write("id,received\n1,May\n2,June\n3,July"))
     with pytest.raises(InputError, match="a pair of texts"):
         inputs(write(FRAME.to_csv()), {"text": "note", "text_pair": "reply"})
 

@@ -103,7 +103,8 @@ def infer_inputs(table: Table, kind: Kind, trained: dict[str, str]) -> dict[str,
         # A few rows say little by their shape, so a plain name such as "text" comes first.
         plain = {c.plain for c in free if c.plain in names.TEXTS and first == "text"}
         plain = plain.union(*map(names.partners, plain))
-        roles[first], second = _input([c for c in free if c.plain in plain] or free, kind, table)
+        wordy = [c for c in free if c.words >= 3 or c.is_image or len(columns) == 1]
+        roles[first], second = _input([c for c in free if c.plain in plain] or wordy, kind, table)
         roles["text_pair"] = roles["text_pair"] or second
     if trained and ("text_pair" in trained) != bool(roles["text_pair"]):
         reads = "a pair of texts" if "text_pair" in trained else "one input, and no pair"

@@ -113,7 +113,7 @@ class Stream:
         head = list(islice(lines, _HEAD))
         if not any(map(str.strip, head)):
             return
-        if not sources.is_json(path, head[0]):
+        if not sources.is_json(path, next(filter(str.strip, head))):
             yield from self._sheet(head, lines, table)
             return
         plain = ("\n" if line.startswith("//") else line for line in chain(head, lines))
@@ -197,8 +197,10 @@ def _lines(path: Path, table: Table) -> Iterator[str]:
     encoding = sources.encoding_of(sample, path, table)
     try:
         with path.open(encoding=encoding) as text:
-            for line in text:
-                yield line.lstrip("\ufeff").rstrip("\x1a")
+            start = text.readline().lstrip("\ufeff")
+            is_fenced = start.startswith("```")
+            for line in chain([start], text):
+                yield "\n" if is_fenced and line.startswith("```") else line.rstrip("\x1a")
     except UnicodeError:
         raise InputError(
             f"{path} is not valid {encoding}. Save it as UTF-8, or give --encoding."

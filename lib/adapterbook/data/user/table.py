@@ -96,7 +96,8 @@ class Options:
             raise unknown("option", wrong[0], cls.__dataclass_fields__)
         # As a notebook's parameter, a column called 2024 arrives as a number.
         known = {name: value for name, value in given.items() if value is not None}
-        return cls(**known | {name: str(known[name]) for name in known if name.endswith("column")})
+        known.update({name: str(known[name]) for name in known if name.endswith("column")})
+        return cls(**known)
 
     @property
     def columns(self) -> tuple[str | None, ...]:
