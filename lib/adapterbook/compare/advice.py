@@ -109,9 +109,9 @@ def phrase(name: str, run: Record) -> str:
     """Name a method within a sentence, given any of its runs."""
     if name != FLOOR:
         return "the frozen model with class means" if name in CONTROLS else title(name)
-    if run.spec.start:
-        return "the earlier model, trained no further"
-    return "the linear probe" if run.spec.training.head == "probe" else "the frozen model"
+    if run.spec.training.head == "probe":
+        return "the earlier model with a refitted head" if run.spec.start else "the linear probe"
+    return "the earlier model" if run.spec.start else "the frozen model"
 
 
 def spanned(estimate: Estimate, span: Span, form: str, words: str = "") -> str:

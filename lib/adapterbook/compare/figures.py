@@ -82,7 +82,7 @@ def draw(
     }:
         steps = next(iter(trained.values()))[0].spec.training.steps
         window = max(min(steps // 8, 50), 1)
-        caption = f"Averaged over {window} step(s). A faint line is one seed."
+        caption = f"Averaged over {window} steps. A faint line is one seed."
         if sequence:
             caption += f" A new task starts every {steps} steps."
         plot = partial(report.plot_curves, trained, partial(_smoothed_loss, window=window))
