@@ -33,8 +33,8 @@ ARMS = {
     "class_means": Arm(single=False),
     "lora": Arm(_LORA),
     "coto": Arm(_LORA, rate=1.3, sequence=False),
-    # Nothing scales the updates of LIFT and AdaMSS, so short runs need higher learning rates.
-    "lift": Arm({"r": 8}, rate=3, sequence=False, decompositions=5),
+    "lift": Arm({"r": 8}, sequence=False, decompositions=5),
+    # Nothing scales AdaMSS's update, so a short run needs a higher learning rate.
     "adamss": Arm({"r": 3}, rate=2.5, sequence=False, decompositions=1),
     "sd_lora": Arm({"r": 8}, rate=1.5, single=False),
     # The noise protects the means that PFD stores, which come from the user's own texts.

@@ -50,7 +50,8 @@ def draw(
     if FLOOR not in (done := complete(final)):
         return {}
     (constant, floor), example = floors, done[FLOOR][0]
-    runs = runs.assign(label=runs["method"], trainable=runs["trainable"].astype(float) / 1000)
+    labels = runs["method"].replace(FLOOR, floor)
+    runs = runs.assign(label=labels, trainable=runs["trainable"].astype(float) / 1000)
     score, sequence = f"Test {metric}", "overall" in example.outcome.curves
     levels = {constant: example.floor, floor: fmean(run.score for run in done[FLOOR])}
     stated = ", ".join(f"{name.lower()} {value:.1f}" for name, value in levels.items())
@@ -59,7 +60,7 @@ def draw(
     def add(name: str, heading: str, caption: str, plot: Callable[..., object]) -> None:
         pictures[name] = _picture(heading, f"{caption} The floors on test data: {stated}.", plot)
 
-    spans = {name: score_span(records)[1] for name, records in done.items()}
+    spans = {floor if name == FLOOR else name: score_span(done[name])[1] for name in done}
     plot: Callable[..., object] = partial(_intervals, runs, "test", spans, levels, score)
     add("scores", "Scores", f"{seeds} A line spans the mean's 95% interval.", plot)
     if leads := differences(final, FLOOR):
@@ -69,7 +70,7 @@ def draw(
         plot = partial(_intervals, report.stack(each, "label"), "lead", spans, {floor: 0}, label)
         caption = f"{seeds} A line that crosses zero shows no detectable difference."
         add("differences", "Differences from the floor", caption, plot)
-    against = partial(_against, runs, score, {floor: levels[floor]})
+    against = partial(_against, runs[labels != floor], score, {floor: levels[floor]})
     plot = partial(against, "trainable", "Trainable parameters (thousands)")
     add("size", "Score against size", f"{seeds} The head is not counted.", plot)
     plot = partial(against, "train_seconds", "Training time (seconds)")
