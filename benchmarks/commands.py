@@ -76,7 +76,7 @@ def _accuracy(model: Path, test: pd.DataFrame, folder: Path) -> float:
 
 
 def comparison(bench: Bench) -> Iterator[Measurement]:
-    """``adapterbook compare`` with no flags, on every core, and then ``predict``."""
+    """``adapterbook compare`` with no flags, on every core."""
     train, test = _tables(bench)
     with _workplace(bench, "comparison") as folder:
         rmtree(out := folder / "out", ignore_errors=True)  # only a whole run can be timed
