@@ -70,6 +70,7 @@ def spectrum(bench: Bench) -> dict[str, Any]:
 
     found = {}
     for name, before, after in changes(bench.learner, spread, ["attention"]):
+        before, after = before.cpu(), after.cpu()
         values = torch.linalg.svdvals((after - before).double()).tolist()
         found[name] = {
             "singular_values": [float(f"{value:.4g}") for value in values],
