@@ -28,6 +28,8 @@ common:
     text: {text: long_sequence/dbpedia, rows: 32, length: 64}
     # The shares of the weights that get noise. The test takes the middle one.
     shares: [0.01, 0.025, 0.05, 0.085, 0.12]
+    # The methods whose step the section on memory measures.
+    measured: [full, lora, lift, LIFT_MLP]
 
 smoke:
   model: tiny/llama
@@ -119,3 +121,5 @@ paper:
     intervals: [50, 100, 200, 1000]
     every: 1
     directions: 128
+    # A study has one device, and a step of full fine-tuning takes over 100 GB. Add it if yours fits.
+    measured: [lora, lift, LIFT_MLP]
