@@ -19,7 +19,7 @@ ALLOWED = {
     "analysis": {"methods"},
     "baselines": {"methods"},
     "data": set(),
-    "runs": {"data", "methods", "baselines"},
+    "runs": {"data", "methods", "analysis", "baselines"},
     "report": {"runs"},
     "compare": {"report", "runs", "data", "methods"},
     "book": {"report", "runs", "data"},

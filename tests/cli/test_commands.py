@@ -102,16 +102,23 @@ def test_a_run_is_priced_by_all_its_tasks(data, tasks):
     assert total_steps(one.but(data=one.data.but(**data))) == tasks * one.training.steps > 0
 
 
-def test_a_dry_run_lists_and_prices_but_trains_nothing(book, command, trained):
+def test_a_dry_run_lists_and_prices_but_trains_nothing(book, command, trained, monkeypatch):
+    monkeypatch.setattr("adapterbook.book.chapters.memory", lambda device: 2 * 10**9)
     needs_results = "lab.tune(lab.spec('lora')).best.outcome.curves['loss']"
     write_notebook(book / TOY, [*CELLS[:2], needs_results, *CELLS[2:]])
     text = command("run --dry-run -p steps 20")
     assert text.count("coto on generated/images") == 6
+    assert text.count("about 1.0 GB of the device's 2 GB\n") == 6
+    assert text.count("about 3.0 GB of the device's 2 GB, TOO MUCH") == 6
     assert "12 runs to train, about 12 min" in text  # 12 runs of 20 steps, at 3 s a step
     assert trained() == []
     assert not (book / "_runs").exists()
     Store.open().put(record(r=2, act="noisy"))  # 2 s a step, and 1 s besides
     assert command("run --dry-run -p steps 20").count("about 41 s") == 6
+
+
+def test_a_dry_run_finds_a_gated_model(book, command, trained):
+    assert command("run --dry-run --scale paper", code=2).count("It is gated.") == 1
 
 
 def test_a_dry_run_follows_a_grid_that_was_widened(book, command, trained):

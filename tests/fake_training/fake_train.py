@@ -68,3 +68,15 @@ def time_run(spec, task):
     from adapterbook.runs.estimate import Speed
 
     return Speed(setup=0, train=3 / spec.training.batch_size, score=0)
+
+
+def needs_of(specs, processes=1):
+    """A run needs as many gigabytes as its ``gain``, or else 1. A model in ``some/`` is gated."""
+    from adapterbook.errors import InputError
+    from adapterbook.runs.estimate import Needs
+
+    sizes = (10**9 * spec.method.options.get("gain", 1) for spec in specs)
+    return [
+        InputError("It is gated.") if spec.model.startswith("some/") else Needs(size, 2 * size)
+        for spec, size in zip(specs, sizes, strict=True)
+    ]

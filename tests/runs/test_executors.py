@@ -2,13 +2,16 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
 from adapterbook.errors import InputError
-from adapterbook.runs import RunsFailed, machine
+from adapterbook.runs import RunsFailed, machine, slurm
+from adapterbook.runs.job import Job
 from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.store import Store
@@ -126,6 +129,61 @@ def test_two_ranks_share_a_run_and_leave_one_record(trained):
     (record,) = Runner(Store.open(), Session(processes=2)).run([spec()])
     assert len({pid for _, pid in trained()}) == record.hardware["processes"] == 2
     assert len(Store.open().paths()) == 1
+
+
+def test_a_run_takes_no_more_processes_than_it_has_rows_in_a_step(trained):
+    one_row = spec().but(training=spec().training.but(batch_size=1))
+    no_steps = spec().but(training=spec().training.but(steps=0))
+    records = Runner(Store.open(), Session(workers=0, processes=8)).run([one_row, no_steps])
+    assert [record.hardware["processes"] for record in records] == [1, 1]
+
+
+@pytest.fixture
+def sbatch(tmp_path, monkeypatch):
+    """A Slurm that refuses every job. Call it for the flags of the script that it was given."""
+    (folder := tmp_path / "bin").mkdir()
+    for name in ("sbatch", "srun"):
+        (folder / name).write_text(f'#!/bin/sh\ncp "$1" "{folder}/script"\nexit 1\n')
+        (folder / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(folder), prepend=os.pathsep)
+
+    def flags(specs, error="Slurm refused", **settings):
+        with pytest.raises(InputError, match=error):
+            Runner(Store.open(), Session(slurm={"time": 5, **settings})).run(specs)
+        return [word for script in folder.glob("script") for word in script.read_text().split()]
+
+    return flags
+
+
+def test_slurm_is_asked_for_memory_and_to_requeue(sbatch):
+    assert not sbatch([spec().but(model="some/model")], "gated")
+    assert {"--mem=19G", "--requeue"} <= set(sbatch([spec(gain=10), spec()]))
+    flags = sbatch([spec()], mem_per_cpu="1G", additional_parameters={"nice": 5})
+    assert {"--requeue", "--nice=5"} <= set(flags)
+    assert [flag for flag in flags if flag.startswith("--mem")] == ["--mem-per-cpu=1G"]
+
+
+def test_a_job_whose_time_is_up_goes_back_into_the_queue(trained):
+    def warn_and_release():
+        wait_until(trained)
+        psutil.Process(trained()[0][1]).parent().send_signal(signal.SIGUSR2)
+        wait_until(lambda: len(trained()) == 2)
+        release()
+
+    threading.Thread(target=warn_and_release, daemon=True).start()
+    # With so short a limit, submitit takes any warning for the end of the job's time.
+    session = Session(slurm={"cluster": "local", "time": 5})
+    assert Runner(Store.open(), session).run([spec(act="hold")])[0].finished
+    assert gone(trained()[0][1])
+
+
+def test_a_job_that_wrote_no_checkpoint_in_its_time_is_not_requeued():
+    job, task = Job(spec=spec(), store=Store.open()), slurm.Task(minutes=10)
+    task.start, task.resumed = time.monotonic() - 500, []
+    assert task.checkpoint(job.model_dump_json()) is None
+    assert "Raise --slurm time" in job.failure()[0]
+    (job.store.workdir(job.spec) / "checkpoints" / "0").mkdir(parents=True)
+    assert task.checkpoint(job.model_dump_json()).args == (job.model_dump_json(),)
 
 
 def test_gpus_are_shared_out(monkeypatch):

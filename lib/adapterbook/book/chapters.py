@@ -22,9 +22,9 @@ from papermill.translators import translate_parameters
 from adapterbook.book import stored
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError, unknown
-from adapterbook.runs.estimate import Speed, duration, estimate
+from adapterbook.runs.estimate import Needs, Speed, duration, estimate
 from adapterbook.runs.files import validated, write_whole
-from adapterbook.runs.machine import gpus
+from adapterbook.runs.machine import gpus, memory
 from adapterbook.runs.parameters import SESSION, Overrides, Session, interpret
 from adapterbook.runs.places import PACKAGED, book_root
 from adapterbook.runs.runner import RunsFailed, describe
@@ -96,7 +96,8 @@ def run_chapters(
                     # A cell that needs a missing result must not hide the runs of later cells.
                     execution = _execute(root, path, parameters, session, past_errors=True)
                 # The paper's models are too large to load on a CPU merely for an estimate.
-                _list_missing(execution, store, scale != "paper" or bool(gpus()), listed, say)
+                timed = scale != "paper" or bool(gpus())
+                _list_missing(execution, store, session, timed, listed, say)
                 continue
             if execution.error:
                 raise execution.error
@@ -251,7 +252,8 @@ def _translate(failure: papermill.PapermillExecutionError) -> Exception:
 def _list_missing(
     execution: Execution,
     store: Store,
-    measure: bool,
+    session: Session,
+    timed: bool,
     listed: dict[str, float | str],
     say: Callable[[str], None],
 ) -> None:
@@ -260,14 +262,37 @@ def _list_missing(
         raise execution.error
     say(f"  {len(asked) - len(missing)} of {len(asked)} runs are on record.")
     new = [spec for spec in missing if spec.key not in listed]
-    for spec, cost in zip(new, estimate(new, store, _time_run if measure else None), strict=True):
+    needs = _needs_of(new, session.processes) if new else []
+    costs = estimate(new, store, _time_run if timed else None)
+    for spec, cost, need in zip(new, costs, needs, strict=True):
         listed[spec.key] = cost
         time = f"time unknown: {cost}" if isinstance(cost, str) else f"about {duration(cost)}"
-        say(f"  {describe(spec)}: {time}")
+        say(f"  {describe(spec)}: {time}; {_room(spec, need, session)}")
     if any(spec.split == "validation" for spec in missing):
         say("  Tuning may add trials, and may choose other rates than those of the test runs here.")
     if execution.error:
         say("  Some cells failed without these results, and may ask for more runs with them.")
+    if refusals := dict.fromkeys(str(need) for need in needs if isinstance(need, InputError)):
+        raise InputError("\n".join(refusals))
+
+
+def _room(spec: Spec, needs: Needs | str | InputError, session: Session) -> str:
+    """Put the memory that a run needs beside what its device has."""
+    if not isinstance(needs, Needs):
+        return f"memory unknown: {needs if isinstance(needs, str) else 'its model does not load'}"
+    need = f"about {needs.device / 1e9:.1f} GB"
+    has = None if session.slurm else memory(spec.device)  # a login node says nothing of the others
+    if has is None:
+        return f"{need} on each device, and {needs.host / 1e9:.0f} GB of main memory"
+    return f"{need} of the device's {has / 1e9:.0f} GB" + (
+        ", TOO MUCH" if needs.device > has else ""
+    )
+
+
+def _needs_of(specs: Sequence[Spec], processes: int) -> list[Needs | str | InputError]:
+    from adapterbook.runs.training import needs_of  # which loads torch
+
+    return needs_of(specs, processes)
 
 
 def _time_run(spec: Spec, task: Task) -> Speed:

@@ -28,10 +28,26 @@ def duration(seconds: float) -> str:
 
 def total_steps(spec: Spec) -> int:
     """Count a run's optimiser steps, over all the tasks that it learns."""
-    if spec.study:
-        return 0
+    return 0 if spec.study else spec.training.steps * task_count(spec)
+
+
+def task_count(spec: Spec) -> int:
+    """Count the tasks that a run learns."""
     tasks = max(spec.data.tasks, len(members(spec.data.name)))
-    return spec.training.steps * min(spec.data.first_tasks or tasks, tasks)
+    return min(spec.data.first_tasks or tasks, tasks)
+
+
+def ranks_for(spec: Spec, processes: int) -> int:
+    """Return how many of some processes a run can use: each needs a row of every step."""
+    return min(processes, spec.training.batch_size) if total_steps(spec) else 1
+
+
+@dataclass(frozen=True)
+class Needs:
+    """A run's bytes at their peak: on each of its devices, and in main memory over all ranks."""
+
+    device: int
+    host: int
 
 
 @dataclass(frozen=True)
@@ -148,7 +164,7 @@ def _time(spec: Spec, timer: Timer) -> tuple[Speed, int] | str:
 
 def _seconds(spec: Spec, speed: Speed, rows: int) -> float:
     """Price a run as though every task had this many validation rows, and as many test rows."""
-    tasks = total_steps(spec.but(training=spec.training.but(steps=1)))
+    tasks = task_count(spec)
     splits = [rows * tasks] if spec.data.final_only else [rows] * tasks
     scored = scored_examples(splits, splits if spec.split == "test" else None)
     return speed.seconds(Work(_trained(spec), scored))

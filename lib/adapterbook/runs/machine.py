@@ -1,5 +1,6 @@
 """What this machine offers and how this process was started, found without importing torch."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -33,14 +34,15 @@ def instructions(cpuinfo: Path = Path("/proc/cpuinfo")) -> tuple[str, ...] | Non
 
 
 @cache
-def _ask_torch() -> list[bool]:
-    """Say of each GPU that torch can use whether it multiplies in bf16."""
+def _ask_torch() -> list[list[int]]:
+    """Return the generation and the bytes of each GPU that torch can use."""
     if not any(map(shutil.which, ("nvidia-smi", "rocm-smi"))):
         return []
-    majors = "(c.get_device_capability(i)[0] for i in range(c.device_count()))"
-    ask = [sys.executable, "-P", "-c", f"from torch import cuda as c; print('GPUs:', *{majors})"]
+    each = "map(c.get_device_properties, range(c.device_count()))"
+    found = f"[[gpu.major, gpu.total_memory] for gpu in {each}]"
+    ask = [sys.executable, "-P", "-c", f"from torch import cuda as c; print('GPUs:', {found})"]
     answer = subprocess.run(ask, capture_output=True, text=True, check=False).stdout
-    return [int(major) >= 8 for major in answer.partition("GPUs:")[2].split()]
+    return json.loads(answer.partition("GPUs:")[2].partition("\n")[0] or "[]")
 
 
 def gpus() -> tuple[str, ...]:
@@ -52,8 +54,15 @@ def gpus() -> tuple[str, ...]:
 def has_bf16(device: str) -> bool:
     """Say whether this machine's devices of one kind have instructions for bf16 products."""
     if device == "cuda":
-        return bool(_ask_torch()) and all(_ask_torch())
+        return bool(_ask_torch()) and all(major >= 8 for major, _ in _ask_torch())
     return device == "cpu" and "bf16" in (instructions() or ())
+
+
+def memory(device: str) -> int | None:
+    """Return the bytes of this machine's smallest GPU, if it has one, or of its main memory."""
+    if device == "cuda":
+        return min((size for _, size in _ask_torch()), default=None)
+    return psutil.virtual_memory().total
 
 
 def thread_limits() -> dict[str, str]:

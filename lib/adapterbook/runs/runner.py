@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from adapterbook.errors import InputError
 from adapterbook.runs import studies
-from adapterbook.runs.estimate import total_steps
+from adapterbook.runs.estimate import ranks_for, total_steps
 from adapterbook.runs.files import file_hash
 from adapterbook.runs.job import Cause, Job
 from adapterbook.runs.machine import refuse_launcher
@@ -86,8 +86,8 @@ class Runner:
         failed: list[Job] = []
         if missing and not session.dry_run:
             refuse_launcher()
-            for device in sorted({job.spec.device for job in missing}):
-                self._train([job for job in missing if job.spec.device == device], title)
+            for kind in sorted({(job.spec.device, job.processes) for job in missing}):
+                self._train([j for j in missing if (j.spec.device, j.processes) == kind], title)
             for job in missing:
                 if job.done():
                     found[job.spec.key] = self.store.get(job.spec)
@@ -102,7 +102,8 @@ class Runner:
         with suppress(InputError) if self.fresh else nullcontext():  # it mends a damaged record
             if checker.stale(spec) and (path := self.store.locate(spec.key)):
                 stale = file_hash(path)
-        shared = {"store": self.store, "processes": self.session.processes, "fresh": self.fresh}
+        processes = ranks_for(spec, self.session.processes)
+        shared = {"store": self.store, "processes": processes, "fresh": self.fresh}
         return Job.model_validate({"spec": spec, "weights": weights, "stale": stale, **shared})
 
     def _train(self, jobs: list[Job], title: str) -> None:

@@ -32,7 +32,7 @@ from adapterbook.runs.training.lower import Lower
 _TASK_BATCH = 32
 #: The tokens in a batch of evaluation. A CPU is at its peak with a quarter of them, but for
 #: generation, whose steps have one token a row. A loss takes a quarter again, for its logits.
-_TOKENS = 16384
+TOKENS = 16384
 #: The fields of ``Training`` that only some kinds of task take, and why.
 _NEEDS = {
     "zero_rows": "needs classes",
@@ -86,6 +86,8 @@ class Learner(ABC):
         net: What is trained and scored: the model or, on a frozen backbone, its head alone.
         driver: What acts on the adapter between steps, if its registration names anything.
         steps: How many steps the current task takes.
+        gather: Brings the first rank's weights up to date while a sharded twin trains. Every rank
+            must call it, before the first saves them.
     """
 
     #: Which of the fields in ``_NEEDS`` this kind of task takes.
@@ -94,11 +96,14 @@ class Learner(ABC):
     task_type: str | None = None
     #: Turns rows into examples, and examples into batches.
     encoder: Any
+    #: Whether a forward pass keeps the bf16 copies of the weights that train, until it ends.
+    keeps_casts = True
 
     def __init__(self, spec: Spec, problem: Problem, revision: str | None = None) -> None:
         self.spec, self.problem, self.kind, self.task = spec, problem, problem.kind, 0
         self.method = METHODS[spec.method.name]
         self.device = process.join(spec.device)
+        self.gather: Callable[[], None] = lambda: None
         self._check()
 
         # Full fine-tuning keeps float32 weights, since its steps would vanish in bf16.
@@ -184,7 +189,8 @@ class Learner(ABC):
         self.core.gradient_checkpointing_enable({"use_reentrant": False})
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.spec.precision == "bf16")
+        half = self.spec.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, half, self.keeps_casts)
 
     def on_device(self, batch: Batch) -> Batch:
         """Move a batch to the learner's device."""
@@ -239,7 +245,7 @@ class Learner(ABC):
             yield picked, self.on_device(self._inputs([examples.rows[at] for at in picked]))
 
     def _budget(self) -> int:
-        return _TOKENS // 4 if self.device.type == "cpu" else _TOKENS
+        return TOKENS // 4 if self.device.type == "cpu" else TOKENS
 
     def inputs(self, examples: Examples) -> Iterator[Batch]:
         """Yield batches of the examples' inputs, without their answers, in no set order."""
@@ -298,7 +304,7 @@ class Learner(ABC):
         if not new_tokens:
             return self._by_rows(examples, read, self._budget())
         widths = np.array([len(row["input_ids"]) + new_tokens for row in examples.rows])
-        return self._by_rows(examples, read, _TOKENS // self.spec.data.beams, widths)
+        return self._by_rows(examples, read, TOKENS // self.spec.data.beams, widths)
 
     @torch.no_grad()
     def _by_rows(

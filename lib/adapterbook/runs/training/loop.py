@@ -20,7 +20,7 @@ from adapterbook.errors import InputError
 from adapterbook.methods.stepping import progress_of
 from adapterbook.runs.registry import resolve
 from adapterbook.runs.spec import Training
-from adapterbook.runs.training import adapting, process
+from adapterbook.runs.training import adapting, process, sharding
 from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.learner import Diverged, Learner
 
@@ -42,10 +42,41 @@ def fit(
     Raises:
         Diverged: The loss or the weights stopped being finite.
     """
+    accelerator = Accelerator(
+        cpu=learner.spec.device == "cpu",
+        mixed_precision="no",  # the learner does its own
+        fsdp_plugin=sharding.plugin(learner),
+        # CoTo and PFD leave adapters out of a step.
+        kwargs_handlers=[
+            DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
+        ],
+    )
+    try:
+        with sharding.twin(learner, accelerator) if accelerator.is_fsdp2 else nullcontext() as twin:
+            _take_steps(twin or learner, accelerator, examples, on_step, start, optimizer_state)
+    except torch.linalg.LinAlgError:  # a method met the bad weights before the loss did
+        _check_weights(learner)
+        raise
+    finally:
+        if process.ranks()[1] > 1:  # neither DDP's hooks nor the shards may last into the next task
+            del accelerator
+            gc.collect()
+    _check_weights(learner)
+
+
+def _take_steps(
+    learner: Learner,
+    accelerator: Accelerator,
+    examples: Examples,
+    on_step: OnStep,
+    start: int,
+    optimizer_state: dict[str, Any] | None,
+) -> None:
     spec, training = learner.spec, learner.spec.training
     rank, world = process.ranks()
-    if training.batch_size < training.accumulate * world:
-        raise InputError("batch_size must be at least accumulate times the number of processes.")
+    if training.batch_size < world:
+        raise InputError("batch_size must be at least the number of processes.")
+    parts = min(training.accumulate, training.batch_size // world)  # so that every rank has a row
     seed = spec.seed % 2**32
     set_seed(seed)
     batches = plan(examples.lengths(), training.steps, training.batch_size, (seed, learner.task))
@@ -54,7 +85,7 @@ def fit(
     optimizer = optimizer_for(learner)
     schedule = LambdaLR(optimizer, lambda step: rate(training, start + step))
     if optimizer_state is not None:
-        optimizer.load_state_dict(optimizer_state)
+        optimizer.load_state_dict(sharding.sharded_like(optimizer_state, optimizer))
     progress_of(optimizer)["done"] = start
 
     # From here on, optimizer.step() also draws CoTo's gates, refreshes LIFT's mask, and so on.
@@ -62,10 +93,7 @@ def fit(
     if learner.driver:
         attachment.drive(learner.driver)
 
-    # CoTo and PFD leave adapters out of a step. The learner does its own mixed precision.
-    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, broadcast_buffers=False)
-    accelerator = Accelerator(cpu=spec.device == "cpu", mixed_precision="no", kwargs_handlers=[ddp])
-    net = accelerator.prepare(learner.net)
+    net = learner.net if accelerator.is_fsdp2 else accelerator.prepare(learner.net)
     net.zero_grad()
     learner.core.config.use_cache = False
     try:
@@ -74,14 +102,16 @@ def fit(
             process.reseed(spec.seed, "step", learner.task, rank, step)
             net.train()
             losses = []
-            for index, part in enumerate(np.array_split(batches[step], training.accumulate), 1):
+            for index, part in enumerate(np.array_split(batches[step], parts), 1):
                 mine = np.array_split(part, world)[rank]
                 batch = learner.on_device(learner.collate([examples.rows[at] for at in mine]))
                 # Micro-batches and ranks are averaged, so each is weighted by its size.
                 share = targets[mine].sum() / targets[batches[step]].sum()
-                with nullcontext() if index == training.accumulate else accelerator.no_sync(net):
-                    loss = learner.loss(net, batch) * float(share * training.accumulate * world)
-                    accelerator.backward(loss / training.accumulate)
+                # Under FSDP, a rank that waited with its gradients would hold all of them.
+                syncs = index == parts or accelerator.is_fsdp2
+                with nullcontext() if syncs else accelerator.no_sync(net):
+                    loss = learner.loss(net, batch) * float(share * parts * world)
+                    accelerator.backward(loss / parts)
                 losses.append(loss.detach())
 
             # With no limit this only turns a norm that overflows into NaN, which ends the run.
@@ -95,15 +125,8 @@ def fit(
             on_step(step + 1, {"loss": mean_loss, **stats}, optimizer)
             if not math.isfinite(mean_loss):
                 raise Diverged
-    except torch.linalg.LinAlgError:  # a method met the bad weights before the loss did
-        _check_weights(learner)
-        raise
     finally:
         attachment.remove()
-        if world > 1:  # the wrapper's gradient hooks must not last into the next task
-            del net, accelerator
-            gc.collect()
-    _check_weights(learner)
 
 
 def _check_weights(learner: Learner) -> None:

@@ -16,9 +16,12 @@ from typing import Any
 
 import torch
 import transformers
+from huggingface_hub import HfApi
+from huggingface_hub.errors import GatedRepoError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, PreTrainedTokenizerFast
-from transformers.utils import cached_file
+from transformers.safetensors_conversion import get_conversion_pr_reference
+from transformers.utils import cached_file, has_file
 
 from adapterbook.data.task import Kind
 from adapterbook.errors import InputError, unknown
@@ -77,11 +80,9 @@ def load_base(
             model.set_prompts(tiny_tokenizer(name), prompts)
         images = kind == "image_classification"
         return Base(model, {"size": _PIXELS} if images else tiny_tokenizer(name), None)
-    revision = revision or REVISIONS.get(name)
     with explained(name):
-        found = Path(cached_file(name, "config.json", revision=revision) or "config.json")
-        local = Path(name).is_dir()
-        where = {"revision": None if local else found.parent.name, "trust_remote_code": False}
+        revision = commit(name, revision)
+        where = {"revision": revision, "trust_remote_code": False}
         config = _with_head(transformers.AutoConfig.from_pretrained(name, **where), kind, labels)
         if getattr(config, "quantization_config", None):
             raise InputError(f"{name} is quantised, which is not supported. Use its original.")
@@ -97,7 +98,7 @@ def load_base(
         if prompts:
             model.set_prompts(transformers.AutoTokenizer.from_pretrained(name, **where), prompts)
         if kind == "image_classification":
-            settings = cached_file(name, "preprocessor_config.json", revision=where["revision"])
+            settings = cached_file(name, "preprocessor_config.json", revision=revision)
             processor = json.loads(Path(settings or "preprocessor_config.json").read_bytes())
         else:
             processor = _padded(transformers.AutoTokenizer.from_pretrained(name, **where), model)
@@ -110,16 +111,49 @@ def load_base(
         in_backbone = key.startswith(f"{model.base_model_prefix}.")
         if in_backbone and (key in resized or re.search(r"\.\d+\.|_embeddings\.", key)):
             raise InputError(
-                f"The weights of {name} lack {key}, in the size that {found} asks for. "
+                f"The weights of {name} lack {key}, in the size that its config.json asks for. "
                 "Restore the model's config and weights."
             )
-    if not local:
-        return Base(model, processor, found.parent.name, unset)
+    if revision:
+        return Base(model, processor, revision, unset)
     for key, weight in model.named_parameters():
         if key.rpartition(".")[0] not in unset and not weight.isfinite().all():
             files = ", ".join(map(str, inputs.model_files(Path(name))[0]))
             raise InputError(f"{key} holds NaN or infinity in {files}. Restore the model.")
     return Base(model, processor, inputs.revision(Path(name)), unset)
+
+
+def commit(name: str, revision: str | None = None) -> str | None:
+    """Return the hub's commit to load a model from. A folder has none.
+
+    Transformers has pickled weights converted on the hub only if it is given no revision. So that
+    is asked for here, and the commit is then that of the pull request with the safetensors.
+    """
+    if Path(name).is_dir():
+        return None
+
+    def resolved(revision: str | None) -> str:
+        if not (config := cached_file(name, "config.json", revision=revision)):
+            raise OSError("it has no config.json")
+        return Path(config).parent.name
+
+    if pinned := revision or REVISIONS.get(name):
+        return resolved(pinned)
+    main, files = resolved(None), ("model.safetensors", "model.safetensors.index.json")
+    for cached in (True, False):
+        if any(has_file(name, file, revision=main, local_files_only=cached) for file in files):
+            return main
+    request = get_conversion_pr_reference(api := HfApi(), name)
+    if api.get_discussion_details(name, int(request.rpartition("/")[2])).author != "SFconvertbot":
+        raise OSError(
+            f"it has safetensors only in {request}, which is not the hub's own conversion"
+        )
+    return resolved(request)
+
+
+def caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
+    """Say whether an error is of some kind, or was raised from one that is."""
+    return error is not None and (isinstance(error, kind) or caused_by(error.__cause__, kind))
 
 
 @contextmanager
@@ -137,6 +171,11 @@ def explained(name: str, what: str = "model", files: str = _FILES) -> Iterator[N
             ) from error
         if isinstance(error, MemoryError):
             raise
+        if caused_by(error, GatedRepoError):
+            raise InputError(
+                f"The {what} {name!r} is gated. Ask for access on its page on the hub, and then "
+                "log in with `hf auth login` or set HF_TOKEN."
+            ) from error
         cause = str(error).strip().partition("\n")[0]
         raise InputError(
             f"Cannot load the {what} {name!r}. Give a hub id or a folder that holds {files}. "

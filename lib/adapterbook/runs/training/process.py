@@ -8,6 +8,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from typing import Self
 
 import datasets
@@ -59,7 +60,8 @@ def join(kind: str) -> torch.device:
         raise InputError(f"This machine has no {kind} device. Ask for device='cpu'.")
     # An earlier run in this process may have used another device.
     AcceleratorState._reset_state(reset_partial_state=True)
-    return torch.device(PartialState(cpu=kind == "cpu").device)
+    # NCCL would wait for ten minutes, and the first rank may take longer to write a checkpoint.
+    return torch.device(PartialState(cpu=kind == "cpu", timeout=timedelta(hours=2)).device)
 
 
 def ranks() -> tuple[int, int]:

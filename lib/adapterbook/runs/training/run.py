@@ -149,16 +149,18 @@ class _Run:
 
     def _on_step(self, step: int, logs: dict[str, Any], optimizer: Optimizer) -> None:
         history, steps = self.history, self.learner.steps
-        history.step = step
+        history.step, done = step, history.task * steps + step
         history.logs.append({name: rounded(value) for name, value in logs.items()})
         count = self.spec.training.snapshots
-        if count and step * count // steps > (step - 1) * count // steps and not process.ranks()[0]:
-            with writing(folder := self.workdir / "snapshots" / str(history.task * steps + step)):
-                self.learner.save_weights(folder)
+        if count and step * count // steps > (step - 1) * count // steps:
+            self.learner.gather()
+            if not process.ranks()[0]:
+                with writing(folder := self.workdir / "snapshots" / str(done)):
+                    self.learner.save_weights(folder)
         # The last step waits for the method to close its task.
         if step < steps and math.isfinite(logs["loss"]) and self.checkpoints.due():
             self.checkpoints.save(self._account(training=True), optimizer)
-        self.progress(history.task * steps + step, len(self.tasks) * steps)
+        self.progress(done, len(self.tasks) * steps)
 
     def _measure(self) -> dict[str, Any]:
         learner, split = self.learner, self.spec.split

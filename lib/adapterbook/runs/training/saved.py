@@ -21,6 +21,7 @@ from PIL import Image
 from pydantic import BaseModel, Field
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
+from torch.distributed.tensor import DTensor
 
 from adapterbook.data.pixels import upright_rgb
 from adapterbook.data.task import Kind
@@ -224,15 +225,17 @@ class Checkpoints:
     def save(self, history: History, optimizer: torch.optim.Optimizer | None) -> None:
         """Write a checkpoint, and only then remove the one before it."""
         start = time.monotonic()
+        self.learner.gather()
+        tensors: dict[str, torch.Tensor] = {}
+        packed = optimizer and _pack(optimizer.state_dict(), tensors)
         if process.ranks()[0] == 0:
             draft, earlier = self.folder / "draft", self._finished()
             shutil.rmtree(draft, ignore_errors=True)
-            tensors: dict[str, torch.Tensor] = {}
             state = {
                 "format": FORMAT,
                 "identity": self.identity,
                 "history": history.model_dump(),
-                "optimizer": optimizer and _pack(optimizer.state_dict(), tensors),
+                "optimizer": packed,
             }
             with writing(draft):
                 self.learner.save_weights(draft)
@@ -241,6 +244,7 @@ class Checkpoints:
             draft.rename(self.folder / str(int(earlier[-1].name) + 1 if earlier else 0))
             for folder in earlier:
                 shutil.rmtree(folder)
+        process.agree(True, self.learner.device)  # so that every rank knows how long that took
         now = time.monotonic()
         self._next = now + INTERVAL * max(1.0, (now - start) / 3)  # a slow disk costs 5% at most
 
@@ -276,10 +280,14 @@ class Checkpoints:
 
 
 def _pack(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
-    """Describe nested state in JSON, moving its tensors to ``tensors``."""
+    """Describe nested state in JSON, moving its tensors to the first rank's ``tensors``."""
     if isinstance(value, torch.Tensor):
-        name = str(len(tensors))
-        tensors[name] = value.detach().to("cpu", copy=True).contiguous()
+        name, whole = (
+            str(len(tensors)),
+            value.full_tensor() if isinstance(value, DTensor) else value,
+        )
+        if process.ranks()[0] == 0:
+            tensors[name] = whole.detach().to("cpu", copy=True).contiguous()
         return {"tensor": name}
     if isinstance(value, dict):
         return {"dict": [[key, _pack(item, tensors)] for key, item in value.items()]}
