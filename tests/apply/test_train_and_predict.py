@@ -208,7 +208,7 @@ def test_a_comparison_of_the_release_answers_in_batches(monkeypatch):
     with open("rows.csv", "w", newline="") as file:
         csv.writer(file).writerows([("=id", "text", "prediction"), *rows])
     monkeypatch.setattr(predicting, "_TEXTS", 4)
-    found = answers(SAMPLES / "comparison", "rows.csv").fillna("")
+    found = answers(SAMPLES / "comparison", "rows.csv").fillna({"text": "", "prediction (2)": ""})
     one, other = saved.predict(SAMPLES / "comparison/adapter", {"text": [rows[0][1], rows[2][1]]})
     expected = [
         ["-1.5", "aaaaaaaa", "x", one],

@@ -105,7 +105,7 @@ def test_a_plan_fits_its_budget_and_what_it_calls_enough_is(kind, tokens, rows):
 @pytest.mark.parametrize("tasks", [1, 3])
 def test_a_budget_goes_to_rows_then_to_steps_then_to_repeats(tasks):
     work, machine = workload("text_classification", 15, 8000 // tasks, tasks)
-    efforts = [work.fit(machine, 60 * minutes) for minutes in (2, 8, 60, 500)]
+    efforts = [work.fit(machine, 60 * minutes) for minutes in (2, 7 + tasks, 60, 500)]
     assert efforts[0].rows < efforts[1].rows == 8000 // tasks
     assert efforts[1].steps < work.steps(efforts[1]) <= efforts[2].steps
     assert [(each.seeds, each.trials) for each in efforts[:2]] == [(1, 1)] * 2
