@@ -1,5 +1,6 @@
 """The look of the book's figures: one colour and one name for each method."""
 
+from adapterbook.report.describe import describe_in_notebooks
 from adapterbook.runs.registry import METHODS, Registration
 
 
@@ -22,6 +23,7 @@ def use_style() -> None:
     import pandas as pd
     from cycler import cycler
 
+    describe_in_notebooks()
     pd.set_option("display.max_colwidth", None)  # or a long list of seeds is cut short
     five = ("lora", "coto", "lift", "adamss", "sd_lora", "pfd")
     mpl.rc("figure", figsize=(6.8, 3.4), dpi=110, facecolor="white")
