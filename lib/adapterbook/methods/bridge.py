@@ -4,7 +4,7 @@ import copy
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,7 +24,9 @@ from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import ADAPTER_FORMAT
-from adapterbook.methods.base import HALF, Method, Resizable, matrix
+from adapterbook.methods.base import HALF, Method, Resizable, Unhalved
+from adapterbook.methods.blocks import Layers, in_blocks
+from adapterbook.methods.card import write_card
 from adapterbook.methods.files import (
     PREFIX,
     SKETCH,
@@ -40,7 +42,8 @@ from adapterbook.methods.files import (
 from adapterbook.methods.layers import AdaptedLayer, SavedModule, freeze
 from adapterbook.methods.means_head import MeansHead
 from adapterbook.methods.options import Count, check_fields
-from adapterbook.methods.targets import find_heads
+from adapterbook.methods.targets import find_heads, renamed
+from adapterbook.methods.weights import is_quantised, keep_unpacked, matrix
 from adapterbook.methods.wrapping import Wrap, connect_checkpoints
 
 _FLOATS = (*HALF, torch.float32, torch.float64)
@@ -51,6 +54,8 @@ class AdapterConfig(PeftConfig):
     """What the configs of all methods have in common."""
 
     target_modules: list[str] | str | None = None
+    #: Adapt only these blocks, counted from 0 or, if negative, from the top.
+    layers_to_transform: Layers | None = field(default=None, kw_only=True)
     modules_to_save: list[str] | None = None
     #: Those of ``modules_to_save`` that the base model drew at random. They are saved, not trained.
     frozen_modules: list[str] | None = None
@@ -60,7 +65,7 @@ class AdapterConfig(PeftConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = self.key
-        check_fields(self, skip=frozenset(field.name for field in fields(PeftConfig)))
+        check_fields(self, skip=frozenset(each.name for each in fields(PeftConfig)))
         self.check_kwargs(format_version=self.format_version)
         if self.format_version == 1:
             self.frozen_modules, self.format_version = [], ADAPTER_FORMAT
@@ -68,11 +73,17 @@ class AdapterConfig(PeftConfig):
     @classmethod
     def check_kwargs(cls, **saved: Any) -> dict[str, Any]:
         """Refuse a saved config that this version would misread."""
-        strange = set(saved) - {field.name for field in fields(cls)}
+        strange = set(saved) - {each.name for each in fields(cls)}
         if strange or saved.get("format_version", 1) > ADAPTER_FORMAT:
             found = f"unknown fields {sorted(strange)}" if strange else "a newer format"
             raise InputError(f"This adapter's config has {found}. Upgrade adapterbook to load it.")
         return saved
+
+    def save_pretrained(self, save_directory: Any, **kwargs: Any) -> None:
+        """Write the config, and the model card beside it."""
+        super().save_pretrained(save_directory, **kwargs)
+        title = mapping.PEFT_TYPE_TO_TUNER_MAPPING[self.key].method_type.title
+        write_card(Path(save_directory), title, self, kwargs.get("auto_mapping_dict"))
 
     @classmethod
     def from_pretrained(cls, path: Any, subfolder: str | None = None, **kwargs: Any) -> Any:
@@ -129,8 +140,10 @@ class Tuner(BaseTuner):
             config.frozen_modules = drawn_layers(model, [*heads, *(config.modules_to_save or ())])
         config.modules_to_save = [*(config.modules_to_save or ()), *config.frozen_modules]
         bases = self._bases(model, config)
-        config.target_modules = set(bases)
+        config.target_modules, config.layers_to_transform = set(bases), None
         config.modules_to_save = sorted({*heads, *config.modules_to_save}) or None
+        _check_unquantised(model, config.modules_to_save or [])
+        keep_unpacked(model)
         method = self.methods[adapter_name] = self.method_type(config, model, bases)
         if not config.inference_mode and not any(p.is_meta for p in method.parameters()):
             method.initialise()
@@ -153,12 +166,22 @@ class Tuner(BaseTuner):
                 if isinstance(module, SavedModule) and twin in (copies := module.modules_to_save):
                     copies[adapter_name].load_state_dict(copies[twin].state_dict())
             self._show_classes()
+        for name, weight in model.named_parameters() if self._is_quantised() else ():
+            if f"{UPDATE}{adapter_name}." in name or f".modules_to_save.{adapter_name}." in name:
+                weight.__class__ = Unhalved
+
+    def _is_quantised(self) -> bool:
+        return any(map(is_quantised, self.model.modules()))
 
     def _bases(self, model: nn.Module, config: Any) -> dict[str, nn.Module]:
         """Find and check the layers to adapt, before anything is changed."""
         title = self.method_type.title
-        refusal = f"{title} does not work on quantised weights. Load the model in bf16 or fp32."
-        if getattr(model, "is_quantized", False):
+        refusal = (
+            f"{title} takes no quantised weights but those of bitsandbytes. Load the original "
+            "model with a BitsAndBytesConfig, or in bf16 or fp32."
+        )
+        quantiser = getattr(model, "quantization_method", None)
+        if getattr(model, "is_quantized", False) and quantiser != "bitsandbytes":
             raise InputError(refusal)
         modules = dict(model.named_modules())
         for name in set(config.modules_to_save or ()) - {"classifier", "score", "pre_classifier"}:
@@ -167,14 +190,15 @@ class Tuner(BaseTuner):
                 raise unknown("module to save", name, leaves)
         saved = "|".join(map(re.escape, config.modules_to_save or ()))
         bases = {}
-        for name in self.method_type.targets(model, config):
+        targets = self.method_type.targets(model, config)
+        for name in in_blocks(model, targets, config.layers_to_transform):
             if saved and re.search(rf"(^|\.)({saved})($|\.)", name):
                 continue
             layer = modules[name]
             if isinstance(layer, BaseTunerLayer) and layer.merged:
                 raise InputError("Another adapter is merged. Call unmerge_adapter() first.")
             bases[name] = base = getattr(layer, "base_layer", layer)
-            if base.weight.dtype not in _FLOATS or hasattr(base.weight, "quant_state"):
+            if base.weight.dtype not in _FLOATS and not is_quantised(base):
                 raise InputError(f"{name} is quantised. {refusal}")
             if (
                 base.weight.is_meta
@@ -272,6 +296,12 @@ class Tuner(BaseTuner):
                 f"{self.method_type.title} weighs its blocks anew for each input, so it cannot be "
                 "merged. Keep the PEFT model, or call unload() to drop the adapter."
             )
+        if self._is_quantised():
+            raise InputError(
+                "Merging into a quantised base would round the update away. Save the adapter, load "
+                "the base with the same BitsAndBytesConfig, call base.dequantize(), and merge "
+                "PeftModel.from_pretrained(base, folder)."
+            )
         super()._check_merge_allowed()
         self._fit_heads()
 
@@ -321,6 +351,8 @@ class Tuner(BaseTuner):
         given = {key.removeprefix(PREFIX): tensor for key, tensor in state_dict.items()}
         places = {UPDATE: f"{UPDATE}{adapter_name}.", ".": f".modules_to_save.{adapter_name}."}
         own, free, keys = {}, set(), {}
+        held = {k.replace(places[UPDATE], UPDATE).removeprefix(PREFIX) for k in model.state_dict()}
+        given = dict(zip(renamed(base_of(model), list(given), held), given.values(), strict=True))
         for key, tensor in model.state_dict().items():
             for stored, live in places.items():
                 if live in key:
@@ -340,6 +372,16 @@ class Tuner(BaseTuner):
         if base is not None:
             check_base(base, method_of(model, adapter_name))
         return {keys.get(name, PREFIX + name): tensor for name, tensor in given.items()}
+
+
+def _check_unquantised(model: nn.Module, saved: list[str]) -> None:
+    """Refuse quantised layers among the modules that an adapter keeps whole."""
+    for name, layer in model.named_modules():
+        if is_quantised(layer) and any(f".{module}." in f".{name}." for module in saved):
+            raise InputError(
+                f"{name} is quantised, so the adapter cannot keep a copy of it. Load the model "
+                f"with BitsAndBytesConfig(llm_int8_skip_modules={saved}), also at 4 bits."
+            )
 
 
 def _bring_onto_cpu(method: Method) -> None:
