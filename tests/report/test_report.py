@@ -12,6 +12,7 @@ from adapterbook import report
 from adapterbook.book.verdicts import as_text
 from adapterbook.errors import InputError
 from adapterbook.report import Estimate
+from adapterbook.report.describe import describe
 from adapterbook.runs import Tuning
 from adapterbook.runs.registry import METHODS
 from toy_book import record
@@ -255,3 +256,20 @@ def test_importing_it_loads_nothing_heavy():
     heavy = {"torch", "seaborn", "matplotlib", "scipy"}
     code = f"import sys, adapterbook.report; print(*{heavy} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
+
+
+def test_a_figure_is_described_by_its_kind_panels_axes_and_legend():
+    frame = pd.DataFrame({"label": ["lora", "lift"] * 2, "x": [1, 10] * 2, "set": list("AABB")})
+    frame["value"] = 1.0
+    assert describe(report.dots(frame, xlabel="Accuracy").figure) == (
+        "Dot plot. Horizontal axis: Accuracy. Vertical axis: LoRA; LIFT."
+    )
+    panels = report.lines(frame, col="set", xscale="log", xlabel=r"$\eta$", ylabel="Loss")
+    assert describe(panels.figure) == (
+        "Line plot in 2 panels. Panels: A; B. Horizontal axis: eta. Vertical axis: Loss. "
+        "Legend: LoRA; LIFT."
+    )
+    matrix = report.plot_heatmap([[1, 2]], xlabel="Task", ylabel="After", label="Score")
+    assert describe(matrix.figure) == (
+        "Heat map. Horizontal axis: Task. Vertical axis: After. Colour: Score."
+    )
