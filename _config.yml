@@ -19,7 +19,10 @@ sphinx:
     autodoc_member_order: bysource
     autodoc_typehints: description
     autodoc_typehints_description_target: documented
+    copybutton_line_continuation_character: \
+    copybutton_prompt_text: "$ "
     html_css_files: [book.css]
+    html_js_files: [book.js]
     html_static_path: [book/_static]
     html_theme_options:
       navbar_persistent: []  # or there are two search boxes

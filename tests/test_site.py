@@ -22,6 +22,7 @@ BROWSER = next(
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 OFFLINE += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 PHONE = {"width": 375, "height": 740}
+FIGURES = "images => images.map(image => [image.alt, image.width / image.naturalWidth])"
 
 
 class Files(SimpleHTTPRequestHandler):
@@ -71,10 +72,26 @@ def test_a_reader_finds_a_verdict_its_chapter_and_a_word(address):
         page.keyboard.press("Enter")
         expect(page.locator("#search-results a[href*='coto/inside.html']").first).to_be_visible()
 
+        page.goto(f"{address}/search.html?q=ab.next_task")
+        found = page.locator("#search-results li > a").first
+        expect(found).to_have_attribute("href", "book/api.html#adapterbook.next_task")
+
+        page.goto(f"{address}/book/rerunning.html")
+        page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+        (block := text.locator(".highlight-console").first).hover()
+        block.locator(".copybtn").click()
+        commands = [
+            line.removeprefix("$ ") for line in block.locator("pre").inner_text().split("\n")
+        ]
+        assert page.evaluate("navigator.clipboard.readText()") == "\n".join(commands).strip()
+
         page.set_viewport_size(PHONE)
         for name in ("book/index", *re.findall(r"file: (\S+)", Path("_toc.yml").read_text())):
             page.goto(f"{address}/{name}.html")
             assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], name
+            for alt, width in text.locator("img").evaluate_all(FIGURES):
+                assert not re.search(r"_images/|<Figure size", alt), name
+                assert width >= 0.7, f"{name} shrinks a figure too far to be read"
     assert lost == []
 
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import yaml
 from nbformat import NotebookNode
 
-from adapterbook.book import stored, verdicts
+from adapterbook.book import site, stored, verdicts
 from adapterbook.errors import InputError
 from adapterbook.runs.files import parse_yaml, read_text, write_whole
 from adapterbook.runs.places import PACKAGED, PARTS, book_root, own_folder, shipped
@@ -21,7 +21,7 @@ _IGNORED = "/_build/\n/_runs/\n.ipynb_checkpoints/\n"
 
 
 class BuildFailed(RuntimeError):
-    """Jupyter Book reported a warning or an error."""
+    """Jupyter Book reported a warning or an error, or a link leads nowhere."""
 
 
 def _files(root: Path) -> list[Path]:
@@ -31,20 +31,25 @@ def _files(root: Path) -> list[Path]:
     return [name for name in names if not any(p.startswith((".", "__")) for p in name.parts)]
 
 
-def _config(root: Path, notebooks: Mapping[Path, NotebookNode]) -> str:
-    """Return ``_config.yml``, with the notebooks' verdicts as substitutions for any page to use."""
-    toc, path = read_text(root / "_toc.yml"), root / "_config.yml"
+def _substitutions(root: Path, notebooks: Mapping[Path, NotebookNode]) -> dict[str, str]:
+    """Return the notebooks' verdicts, as texts for any page to use."""
+    toc = read_text(root / "_toc.yml")
     shown = re.findall(r"^[ -]*file: (\S+?)(?:\.ipynb)?\s", f"{toc}\n", re.MULTILINE)
     pages = {
         name.as_posix(): stored.title(notebook) or name.stem
         for name, notebook in notebooks.items()
         if name.with_suffix("").as_posix() in shown
     }
+    return verdicts.substitutions(verdicts.read(notebooks), pages)
+
+
+def _config(root: Path, texts: Mapping[str, str]) -> str:
+    """Return ``_config.yml``, with those substitutions."""
+    toc, path = read_text(root / "_toc.yml"), root / "_config.yml"
     config = parse_yaml(read_text(path), path)
     for file, content in ((path, config or {}), (root / "_toc.yml", parse_yaml(toc, "_toc.yml"))):
         if not isinstance(content, dict):
             raise InputError(f"{file} must hold names and values. Restore it.")
-    texts = verdicts.substitutions(verdicts.read(notebooks), pages)
     return yaml.safe_dump(merged(config or {}, {"parse": {"myst_substitutions": texts}}))
 
 
@@ -61,8 +66,9 @@ def _reason(log: str) -> str:
 def build(results_dir: str | Path | None = None, say: Callable[[str], None] = print) -> Path:
     """Build the HTML from the notebooks as last executed, and return its front page.
 
-    Warnings are errors. A failed build leaves the previous HTML in place. Files that the user has
-    added to it or changed are kept, and ``say`` takes a line on each of the latter.
+    Warnings and broken links are errors. A failed build leaves the previous HTML in place. Files
+    that the user has added to it or changed are kept, and ``say`` takes a line on each of the
+    latter.
     """
     root = book_root()
     notebooks = stored.current(root, own_folder(root, results_dir))
@@ -81,7 +87,8 @@ def build(results_dir: str | Path | None = None, say: Callable[[str], None] = pr
                 stored.write(notebooks[name], source / name)
             elif not name.is_relative_to("book/results"):
                 write_whole(source / name, (root / name).read_bytes())
-        write_whole(source / "_config.yml", _config(root, notebooks))
+        texts = _substitutions(root, notebooks)
+        write_whole(source / "_config.yml", _config(root, texts))
         jupyter_book = [
             sys.executable,
             "-P",
@@ -96,6 +103,9 @@ def build(results_dir: str | Path | None = None, say: Callable[[str], None] = pr
         if done.returncode or not (html / "index.html").is_file():
             report = _reason(done.stderr or done.stdout).replace(str(source), str(root))
             raise BuildFailed(f"The book did not build in {output}:\n{report}")
+        site.finish(html, notebooks.values(), texts)
+        if broken := site.broken_links(html):
+            raise BuildFailed("\n".join([f"The book did not build in {output}:", *broken]))
         files = (path for path in html.rglob("*") if path.is_file())
         pages = {path.relative_to(html.parent).as_posix(): path for path in files}
         with Written(output, say) as written:
