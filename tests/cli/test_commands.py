@@ -176,10 +176,14 @@ def test_bad_input_is_one_message(command, line, message):
 def test_plain_papermill_finds_the_book_from_elsewhere_and_refuses_a_misspelling(book, tmp_path):
     def papermill(*words):
         line = [sys.executable, "-m", "papermill", book / TOY, "out.ipynb", "-p", *words]
-        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+        # Under this variable, a kernel would not capture its stderr as it usually does.
+        env = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+        return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     assert "Did you mean 'steps'" in papermill("stpes", "5").stderr
-    assert papermill("steps", "5").returncode == 0
+    done = papermill("steps", "5")
+    assert done.returncode == 0
+    assert "toy, tuning: 6/6 runs 100%" in done.stderr
     records = [json.loads(path.read_text()) for path in book.glob("_runs/results/*")]
     assert {fields["spec"]["training"]["steps"] for fields in records} == {5}
     assert stored.blemishes(stored.read(tmp_path / "out.ipynb")) == [

@@ -4,7 +4,8 @@ import ast
 import re
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal, Self
+from io import UnsupportedOperation
+from typing import Any, Literal, Self, TextIO
 
 from pydantic import (
     JsonValue,
@@ -139,6 +140,21 @@ def _namespace() -> dict[str, Any]:
 def in_kernel() -> bool:
     """Say whether this process is a notebook's kernel."""
     return hasattr(_shell(), "kernel")
+
+
+def is_watched() -> bool:
+    """Say whether someone sees the running cell. Papermill shows none, and takes no input."""
+    return in_kernel() and _shell().kernel.get_parent().get("content", {}).get("allow_stdin", False)
+
+
+def terminal() -> TextIO:
+    """Return the stderr that this process was started with, of which a notebook stores nothing."""
+    if not in_kernel():
+        return sys.stderr
+    try:  # a kernel that captures the descriptor keeps a copy of the original
+        return open(sys.stderr.fileno(), "w", errors="replace", closefd=False)
+    except UnsupportedOperation:
+        return sys.__stderr__ or sys.stderr
 
 
 def mark(kind: str, value: JsonValue, text: str | None = None) -> None:

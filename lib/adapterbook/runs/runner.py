@@ -1,6 +1,5 @@
 """From specs to records: look each up, and train those that are missing."""
 
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any, Literal
@@ -14,7 +13,7 @@ from adapterbook.runs.estimate import total_steps
 from adapterbook.runs.files import file_hash
 from adapterbook.runs.job import Cause, Job
 from adapterbook.runs.machine import refuse_launcher
-from adapterbook.runs.parameters import Session, in_kernel, mark
+from adapterbook.runs.parameters import Session, is_watched, mark, terminal
 from adapterbook.runs.precision import Precisions
 from adapterbook.runs.record import Outcome, Record
 from adapterbook.runs.registry import registration
@@ -112,7 +111,7 @@ class Runner:
         jobs.sort(key=lambda job: (job.spec.seed, -total_steps(job.spec)))
         for job in jobs:
             job.reset()
-        with _progress(title, jobs, in_cell=in_kernel() and not session.token) as tick:
+        with _progress(title, jobs, in_cell=is_watched()) as tick:
             if session.slurm:
                 from adapterbook.runs.slurm import run_on_slurm
 
@@ -159,8 +158,7 @@ class _CellOutput:
 @contextmanager
 def _progress(title: str, jobs: Sequence[Job], in_cell: bool) -> Iterator[Tick]:
     """Show the runs that are done and the time that is left. A log gets a line every 10 seconds."""
-    terminal = sys.__stderr__ if in_kernel() and sys.__stderr__ else sys.stderr
-    file: Any = _CellOutput() if in_cell else terminal
+    file: Any = _CellOutput() if in_cell else terminal()
     sizes = [total_steps(job.spec) + 1 for job in jobs]
 
     def tick(ended: Sequence[Job]) -> None:
@@ -175,7 +173,7 @@ def _progress(title: str, jobs: Sequence[Job], in_cell: bool) -> Iterator[Tick]:
         total=sum(sizes),
         file=file,
         leave=not in_cell,
-        mininterval=0.4 if in_cell or terminal.isatty() else 10,
+        mininterval=0.4 if in_cell or file.isatty() else 10,
         miniters=0,
         smoothing=0.05,
         bar_format="{desc} {percentage:3.0f}%|{bar:20}| {elapsed} spent, {remaining} left",
