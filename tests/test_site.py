@@ -22,7 +22,8 @@ BROWSER = next(
 OFFLINE = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
 OFFLINE += ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
 PHONE = {"width": 375, "height": 740}
-FIGURES = "images => images.map(image => [image.alt, image.width / image.naturalWidth])"
+#: The alt text of each image, and its width as a share of the one that it was drawn for.
+FIGURES = "all => all.map(i => [i.alt, i.width / (parseFloat(i.style.width) || i.naturalWidth)])"
 
 
 class Files(SimpleHTTPRequestHandler):

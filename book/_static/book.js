@@ -15,7 +15,10 @@ document.addEventListener("DOMContentLoaded", () => {
     const words = cells.some((cell) => cell.cellIndex && cell.textContent.length > 30);
     if (names.length < 3 || !words) continue;
     table.classList.add("cards");
-    for (const cell of cells) if (names[cell.cellIndex]) cell.dataset.column = names[cell.cellIndex];
+    for (const cell of cells) {
+      const name = names[cell.cellIndex];
+      if (name && cell.textContent.trim()) cell.dataset.column = name;
+    }
   }
 
   // There a figure keeps a size that can be read, and a tap fits it to the screen.
