@@ -24,7 +24,7 @@ from adapterbook.data.task import Task, read_split
 from adapterbook.data.user.values import fold
 from adapterbook.errors import InputError
 from adapterbook.runs import Record, RunsFailed
-from adapterbook.runs.files import joint_hash, layout
+from adapterbook.runs.files import damaged, joint_hash, layout
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.store import Store
 from adapterbook.runs.written import Written
@@ -88,6 +88,7 @@ def train(
 
     if (folder / FILE).exists() and not work.exists():
         request.check((about := About.read(folder)).request, folder, "a model")
+        _check_weights(folder)
         say(f"{folder} holds this model already.")
     else:
         taken = [name for name in _WRITTEN if (folder / name).exists()]
@@ -108,6 +109,12 @@ def train(
     return about.scores
 
 
+def _check_weights(folder: Path) -> None:
+    found = [path for name in WEIGHTS if (path := folder / name).exists()]
+    if path := damaged(found or [folder / WEIGHTS[0]]):
+        raise InputError(f"{path} is missing or damaged. Restore it, or train into a new folder.")
+
+
 def _read_more(
     job: Job, folder: Path, data: str | Path, options: dict[str, Any]
 ) -> tuple[list[Dataset], list[Task]]:
@@ -115,8 +122,7 @@ def _read_more(
     from adapterbook.runs.training.saved import described
 
     about, (spec, problem, _) = About.read(folder), described(folder)
-    if not any((folder / name).exists() for name in WEIGHTS):
-        raise InputError(f"{folder / WEIGHTS[0]} is missing. Restore it.")
+    _check_weights(folder)
     job.earlier = Earlier(folder, spec)
     job.read(data, options | {"task": options.get("task") or about.kind})
     paired = ["text_pair" in columns for columns in (about.columns, job.summary["columns"])]
