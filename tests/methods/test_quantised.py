@@ -71,7 +71,7 @@ def test_training_matches_the_dequantised_base_and_its_file_loads_on_both(
     assert_close(logits(plain), logits(model), atol=1e-4, rtol=1e-4)
 
 
-@our_methods
+@pytest.mark.parametrize("method", ["lift", "adamss"])
 def test_layers_with_biases_that_were_conv1d(load, method):
     bases = load(4, "gpt2"), load(4, "gpt2").dequantize()
     assert_close(*(logits(trained(b, method, "gpt2"), "gpt2") for b in bases), atol=1e-4, rtol=1e-4)

@@ -252,7 +252,8 @@ class AdaMSSUpdate(Update):
         """Return ``B P``, shape ``(q, in [+ 1])``, and ``C``, shape ``(out, q)``."""
         B: Tensor = self.B
         C: Tensor = self.C
-        if self.has_frozen:  # frozen entries must not weigh on gradient clipping
+        # Frozen entries must not weigh on gradient clipping. One compiled graph serves every step.
+        if torch.compiler.is_compiling() or self.has_frozen:
             B = torch.where(self.active[self.B_owners], B, B.detach())
             C = torch.where(self.active[self.C_owners], C, C.detach())
         q = len(self.owners)

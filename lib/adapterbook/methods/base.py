@@ -269,7 +269,8 @@ class Driven:
         """Note a forward pass, which an optimiser step may follow if it has gradients."""
         if torch.is_grad_enabled():
             IN_TRAINING.add(self)
-            self.ran_in_train_mode |= training
+            if training:  # a compiled model that read the old value would depend on it
+                self.ran_in_train_mode = True
 
     def on_any_step(self) -> None:
         """Act after each step of an optimiser that trains it, whether or not that has hooks."""

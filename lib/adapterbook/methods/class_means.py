@@ -112,6 +112,7 @@ class Sample:
         #: Their features at the end of the task before.
         self.at_closing = torch.empty(0)
 
+    @torch.compiler.disable
     def offer(self, batch: Mapping[str, Any]) -> None:
         """Keep those rows of a model's inputs whose classes have room."""
         if not self.pooled or batch.get("labels") is None or self._is_full():

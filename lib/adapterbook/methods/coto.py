@@ -13,6 +13,8 @@ from functools import partial
 from typing import Any, Literal
 
 import numpy as np
+import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
@@ -94,8 +96,11 @@ class Gates(Driven):
             group = (block_of(name) or name) if coto.group == "block" else name
             self.groups.setdefault(group, []).append(name)
         self.off: set[str] = set()
+        #: Whether each layer is on. A compiled model reads this, so one graph serves every draw.
+        self.on = torch.ones(len(self.layers), dtype=torch.bool)
         self.wraps = [
-            Wrap(layer, "forward", partial(self._gate, name)) for name, layer in self.layers.items()
+            Wrap(layer, "forward", partial(self._gate, name, layer, on))
+            for (name, layer), on in zip(self.layers.items(), self.on.split(1), strict=True)
         ] + connect_checkpoints(self.model)
         vars(self.model)["coto_gates"] = self
 
@@ -121,6 +126,7 @@ class Gates(Driven):
         gates = draw(len(self.groups), self.p, self.coto.seed or 0, step.done)
         groups = zip(self.groups.values(), gates, strict=True)
         self.off = {name for names, on in groups if self.wraps and not on for name in names}
+        self.on.copy_(torch.tensor([name not in self.off for name in self.layers]))
 
     def before_update(self, step: Step) -> None:
         # A gradient that was zeroed in place would let momentum and decay move a skipped adapter.
@@ -142,14 +148,32 @@ class Gates(Driven):
         if vars(self.model).get("coto_gates") is self:
             del self.model.coto_gates
 
-    def _gate(self, name: str, forward: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
-        layer = self.layers[name]
+    def _gate(self, name: str, layer: Any, on: Tensor, forward: Any, inputs: Any) -> Tensor:
         self.on_forward(layer.training)
-        if not (layer.training and name in self.off) or layer.merged:
+        if not layer.training or layer.merged:
             return forward(**inputs)
-        if isinstance(layer, AdaptedLayer):
-            return forward(**inputs, skip=True)
-        return call_without_adapter(layer, forward, inputs)
+        if torch.compiler.is_compiling():
+            return _either(on[0], layer, forward, inputs)
+        return _skip(layer, forward, inputs) if name in self.off else forward(**inputs)
+
+
+def _skip(layer: Any, forward: Callable[..., Tensor], inputs: dict[str, Any]) -> Tensor:
+    if isinstance(layer, AdaptedLayer):
+        return forward(**inputs, skip=True)
+    return call_without_adapter(layer, forward, inputs)
+
+
+def _either(on: Tensor, layer: Any, forward: Callable[..., Tensor], inputs: Any) -> Tensor:
+    """Gate a layer without a branch. A plain LoRA is scaled, and any other is run both ways."""
+    if not isinstance(layer, lora.Linear) or layer.lora_variant:
+        y = forward(**inputs)
+        return y.where(on.to(y.device), _skip(layer, forward, inputs))
+    scaling = layer.scaling
+    layer.scaling = {name: scale * on for name, scale in scaling.items()}
+    try:
+        return forward(**inputs)
+    finally:
+        layer.scaling = scaling
 
 
 def remove_gates(model: nn.Module) -> None:

@@ -12,6 +12,7 @@ from typing import Any, Literal, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from adapterbook.methods.base import (
     Method,
@@ -30,6 +31,7 @@ from adapterbook.methods.sparse import (
     Entries,
     SparseLinear,
     among,
+    dense_linear,
     kind_of,
     moments_of,
     overwrite,
@@ -119,6 +121,11 @@ class LiftUpdate(Copyable):
         return [(self.past_indices, self.past_values), (self.indices, self.values.detach())]
 
     def forward(self, base: Any, x: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() and not self.wants_dense:
+            self.catch_up()
+            entries = [(self.past_indices, self.past_values), (self.indices, self.values)]
+            y = checkpoint(dense_linear, x, base, entries, use_reentrant=False)
+            return y.to(x.dtype) if is_quantised(base) else y
         if self.wants_dense and self.values.grad is None:
             self.dense_grad = torch.empty(0)  # it may hold a step that a gradient scaler skipped
         keep = self._keep_dense if self.wants_dense else None

@@ -320,6 +320,7 @@ class MeansHead(GrowingHead):
                 "adapterbook.fit_means(model, batches) with the task's labelled batches."
             )
 
+    @torch.compiler.disable(recursive=False)  # its sample changes at every step
     def _with_loss(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         if not (self.active and self.by_means) or self.output.transparent:
             return super()._with_loss(forward, inputs)

@@ -16,6 +16,7 @@ from weakref import WeakKeyDictionary
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch._dynamo.decorators import mark_unbacked
 
 from adapterbook.errors import InputError
 from adapterbook.methods.base import Update
@@ -85,6 +86,23 @@ def sampled_product(
     return torch.sparse.sampled_addmm(pattern, left.T.contiguous(), right.T.contiguous().T).values()
 
 
+def _precision(x: Tensor, base: Any) -> torch.dtype:
+    """Return the precision in which a base layer would multiply."""
+    device = x.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    if is_quantised(base):
+        return getattr(base, "compute_dtype", None) or x.dtype
+    return base.weight.dtype
+
+
+def dense_linear(x: Tensor, base: Any, entries: Entries) -> Tensor:
+    """Compute what :class:`SparseLinear` does, in operations that ``torch.compile`` can trace."""
+    x, bias = x.to(_precision(x, base)), base.bias
+    weight = overwrite(matrix(base), entries, x.dtype)
+    return F.linear(x, weight, bias if bias is None else bias.to(x))
+
+
 class SparseLinear(torch.autograd.Function):
     """``x @ W.T + bias`` for a matrix ``x``, where ``entries`` overwrite ``base`` to give ``W``.
 
@@ -104,15 +122,10 @@ class SparseLinear(torch.autograd.Function):
         order: Tensor | None,
         keep: Callable[[Tensor], None] | None,
     ) -> Tensor:
-        device = x.device.type
-        mixed = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-        weight, quantised = matrix(base), is_quantised(base)
-        dtype = (getattr(base, "compute_dtype", None) or x.dtype) if quantised else weight.dtype
-        dtype = torch.get_autocast_dtype(device) if mixed else dtype
-        x = x.to(dtype)
-        ctx.save_for_backward(x, values, None if quantised else weight)
+        x = x.to(_precision(x, base))
+        ctx.save_for_backward(x, values, None if is_quantised(base) else matrix(base))
         ctx.base, ctx.entries, ctx.order, ctx.keep = base, entries, order, keep
-        return F.linear(x, overwrite(weight, entries, dtype), bias if bias is None else bias.to(x))
+        return dense_linear(x, base, entries)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -272,6 +285,7 @@ class Copyable(Update):
         if self.departed:
             self.departed = ()
 
+    @torch.compiler.disable
     def complete_copies(self) -> None:
         """Complete all copies between this update's twins, before their sources change."""
         changed = [twin for twin in self._twins() if twin._changed()]
@@ -338,7 +352,9 @@ class Copyable(Update):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Transformers' loader makes a parameter of whatever is no buffer.
-        super().__setattr__(name, value.detach() if name in self.resizable else value)
+        if name in self.resizable:
+            mark_unbacked(value := value.detach(), 0)  # so that a new size needs no compiling
+        super().__setattr__(name, value)
 
     @contextmanager
     def _as_buffers(self) -> Iterator[None]:
@@ -346,7 +362,8 @@ class Copyable(Update):
         try:
             yield
         finally:
-            vars(self).update({name: self._buffers.pop(name) for name in self.resizable})
+            for name in self.resizable:
+                setattr(self, name, self._buffers.pop(name))
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
         """List them all, for FSDP's checkpoints. A whole model's list does not come here."""

@@ -203,6 +203,7 @@ class PFDUpdate(Update):
     def skipped(self, base: nn.Module, x: Tensor) -> Tensor:
         return self._routed(base, x, torch.zeros_like(self.B))  # it still routes, and keeps means
 
+    @torch.compiler.disable  # it keeps the call's state, so the graphs go around it
     def _routed(self, base: nn.Module, x: Tensor, B: Tensor) -> Tensor:
         y, call = base(x), calls.current(self.method)
         if self.source == self.name and self.name not in call.routes:
