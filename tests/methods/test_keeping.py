@@ -125,12 +125,14 @@ def test_fused_experts_are_not_left_out_in_silence(config):
 
 
 @every_method
-def test_an_adapter_loads_on_a_base_that_is_partly_on_disk(method, tmp_path, monkeypatch):
+@pytest.mark.parametrize("block", [0, 1])  # the first holds SD-LoRA's magnitudes
+def test_an_adapter_loads_on_a_base_that_is_partly_on_disk(method, block, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)  # PEFT writes a copy of the offloaded weights under this folder
     tiny.base("llama").save_pretrained(tmp_path / "base")
     (model := tiny.adapted(method, "llama", tasks=2)).save_pretrained(tmp_path / "adapter")
-    parts = ["model.embed_tokens", "model.rotary_emb", "model.layers.0", "model.norm", "lm_head"]
-    places = dict.fromkeys(parts, "cpu") | {"model.layers.1": "disk"}
+    parts = ["model.embed_tokens", "model.rotary_emb", "model.norm", "lm_head"]
+    places = dict.fromkeys([*parts, f"model.layers.{1 - block}"], "cpu")
+    places[f"model.layers.{block}"] = "disk"
     base = tf.AutoModelForCausalLM.from_pretrained(
         tmp_path / "base", device_map=places, offload_folder=tmp_path / "first"
     )
@@ -139,6 +141,19 @@ def test_an_adapter_loads_on_a_base_that_is_partly_on_disk(method, tmp_path, mon
         base, tmp_path / "adapter", device_map=places, offload_folder=tmp_path / "second"
     )
     assert_close(logits(loaded, "llama"), logits(model, "llama"), atol=1e-4, rtol=1e-4)
+
+
+def test_a_base_on_disk_is_refused_where_peft_would_overwrite_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny.base("llama").save_pretrained("base")
+    tiny.adapted("lift", "llama").save_pretrained("adapter")
+    before, places = (tmp_path / "base/model.safetensors").read_bytes(), {"model": "disk"}
+    base = tf.AutoModelForCausalLM.from_pretrained(
+        "base", device_map=places | {"lm_head": "cpu"}, offload_folder="first"
+    )
+    with pytest.raises(InputError, match="would overwrite"):
+        PeftModel.from_pretrained(base, "adapter", offload_folder="second")
+    assert (tmp_path / "base/model.safetensors").read_bytes() == before
 
 
 @every_method

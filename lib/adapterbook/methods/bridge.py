@@ -107,6 +107,13 @@ class Tuner(BaseTuner):
                 "This model already has an adapter. Start from a plain base model, or use the "
                 "PEFT model's add_adapter or load_adapter."
             )
+        on_disk = "disk" in (getattr(model, "hf_device_map", None) or {}).values()
+        folder = Path(name := getattr(model, "name_or_path", None) or "")
+        if on_disk and name and folder.is_dir() and not folder.is_absolute():
+            raise InputError(
+                f"PEFT would overwrite the weights in {folder}, as it does to a model on disk that "
+                f"has a relative path. Load the base model from {folder.resolve()}."
+            )
         self.methods, self.probe = {}, []
         super().__init__(model, config, adapter_name, **options)
         self.wraps = self.method_type.wrap(model, self.active_method) + connect_checkpoints(model)

@@ -57,7 +57,7 @@ class MeansLinear(GrowingLinear):
     def named_buffers(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[Any]:
         """List the notes too, for FSDP's checkpoints. A whole model's list does not come here."""
         yield from super().named_buffers(prefix, *args, **kwargs)
-        for name, note in self.notes.items():
+        for name, note in self.notes.items() if self.head.method.fsdp_root else ():
             yield f"{prefix}.{name}".lstrip("."), note.to(self.fitted.device)
 
     def release(self) -> None:

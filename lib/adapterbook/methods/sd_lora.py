@@ -5,12 +5,13 @@ The old factors are frozen. The new ones train, and so do all the magnitudes :ma
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
+from accelerate.utils import align_module_device
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError
@@ -131,7 +132,9 @@ class SDLoraUpdate(Update):
 
     def factors(self) -> tuple[Tensor, Tensor, Tensor | None]:
         down, up, scales = self.directions()
-        alpha = self.method.holder(self).alpha.to(scales.device)
+        holder = self.method.holder(self)  # another layer, which may be offloaded
+        with align_module_device(holder) if holder.alpha.is_meta else nullcontext():
+            alpha = holder.alpha.to(scales.device)
         scales = alpha * scales if self.imposed is None else self.imposed.to(scales)
         return down, up * scales.repeat_interleave(self.ranks, output_size=len(down)), None
 

@@ -8,7 +8,7 @@ or average of that parameter, must then follow.
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 from typing import Any, Self
 from weakref import WeakKeyDictionary
@@ -367,7 +367,7 @@ class Copyable(Update):
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
         """List them all, for FSDP's checkpoints. A whole model's list does not come here."""
-        with self._as_buffers():
+        with self._as_buffers() if self.method.fsdp_root else nullcontext():
             return iter(list(super().named_buffers(*args, **kwargs)))
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
