@@ -57,7 +57,7 @@ class MeansLinear(GrowingLinear):
     def named_buffers(self, prefix: str = "", *args: Any, **kwargs: Any) -> Iterator[Any]:
         """List the notes too, for FSDP's checkpoints. A whole model's list does not come here."""
         yield from super().named_buffers(prefix, *args, **kwargs)
-        for name, note in self.notes.items():
+        for name, note in self.notes.items() if self.head.method.fsdp_root else ():
             yield f"{prefix}.{name}".lstrip("."), note.to(self.fitted.device)
 
     def release(self) -> None:
@@ -320,6 +320,7 @@ class MeansHead(GrowingHead):
                 "adapterbook.fit_means(model, batches) with the task's labelled batches."
             )
 
+    @torch.compiler.disable(recursive=False)  # its sample changes at every step
     def _with_loss(self, forward: Callable[..., Any], inputs: dict[str, Any]) -> Any:
         if not (self.active and self.by_means) or self.output.transparent:
             return super()._with_loss(forward, inputs)
