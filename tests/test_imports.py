@@ -19,11 +19,12 @@ ALLOWED = {
     "analysis": {"methods"},
     "baselines": {"methods"},
     "data": set(),
-    "runs": {"data", "methods", "baselines"},
+    "runs": {"data", "methods", "analysis", "baselines"},
     "report": {"runs"},
     "compare": {"report", "runs", "data", "methods"},
+    "apply": {"compare", "runs", "data"},
     "book": {"report", "runs", "data"},
-    "cli": {"book", "compare", "runs", "data"},
+    "cli": {"apply", "book", "compare", "runs", "data"},
 }
 #: A report reads records and settings. It cannot reach whatever trains.
 FOR_REPORTS = {

@@ -102,16 +102,23 @@ def test_a_run_is_priced_by_all_its_tasks(data, tasks):
     assert total_steps(one.but(data=one.data.but(**data))) == tasks * one.training.steps > 0
 
 
-def test_a_dry_run_lists_and_prices_but_trains_nothing(book, command, trained):
+def test_a_dry_run_lists_and_prices_but_trains_nothing(book, command, trained, monkeypatch):
+    monkeypatch.setattr("adapterbook.book.chapters.memory", lambda device: 2 * 10**9)
     needs_results = "lab.tune(lab.spec('lora')).best.outcome.curves['loss']"
     write_notebook(book / TOY, [*CELLS[:2], needs_results, *CELLS[2:]])
     text = command("run --dry-run -p steps 20")
     assert text.count("coto on generated/images") == 6
+    assert text.count("about 1.0 GB of the device's 2 GB\n") == 6
+    assert text.count("about 3.0 GB of the device's 2 GB, TOO MUCH") == 6
     assert "12 runs to train, about 12 min" in text  # 12 runs of 20 steps, at 3 s a step
     assert trained() == []
     assert not (book / "_runs").exists()
     Store.open().put(record(r=2, act="noisy"))  # 2 s a step, and 1 s besides
     assert command("run --dry-run -p steps 20").count("about 41 s") == 6
+
+
+def test_a_dry_run_finds_a_gated_model(book, command, trained):
+    assert command("run --dry-run --scale paper", code=2).count("It is gated.") == 1
 
 
 def test_a_dry_run_follows_a_grid_that_was_widened(book, command, trained):
@@ -176,10 +183,14 @@ def test_bad_input_is_one_message(command, line, message):
 def test_plain_papermill_finds_the_book_from_elsewhere_and_refuses_a_misspelling(book, tmp_path):
     def papermill(*words):
         line = [sys.executable, "-m", "papermill", book / TOY, "out.ipynb", "-p", *words]
-        return subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+        # Under this variable, a kernel would not capture its stderr as it usually does.
+        env = {name: value for name, value in os.environ.items() if name != "PYTEST_CURRENT_TEST"}
+        return subprocess.run(line, cwd=tmp_path, env=env, capture_output=True, text=True)
 
     assert "Did you mean 'steps'" in papermill("stpes", "5").stderr
-    assert papermill("steps", "5").returncode == 0
+    done = papermill("steps", "5")
+    assert done.returncode == 0
+    assert "toy, tuning: 6/6 runs 100%" in done.stderr
     records = [json.loads(path.read_text()) for path in book.glob("_runs/results/*")]
     assert {fields["spec"]["training"]["steps"] for fields in records} == {5}
     assert stored.blemishes(stored.read(tmp_path / "out.ipynb")) == [

@@ -25,14 +25,14 @@ from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
 from adapterbook.runs.training import adapting, kept, models, process
 from adapterbook.runs.training.encoding import Batch, Examples, Row, grouped
-from adapterbook.runs.training.head import Head, prepare_head, read_by
+from adapterbook.runs.training.head import Head, open_pooler, prepare_head, read_by
 from adapterbook.runs.training.lower import Lower
 
 #: The rows that a method sees at a time when it begins or ends a task.
 _TASK_BATCH = 32
 #: The tokens in a batch of evaluation. A CPU is at its peak with a quarter of them, but for
 #: generation, whose steps have one token a row. A loss takes a quarter again, for its logits.
-_TOKENS = 16384
+TOKENS = 16384
 #: The fields of ``Training`` that only some kinds of task take, and why.
 _NEEDS = {
     "zero_rows": "needs classes",
@@ -86,6 +86,8 @@ class Learner(ABC):
         net: What is trained and scored: the model or, on a frozen backbone, its head alone.
         driver: What acts on the adapter between steps, if its registration names anything.
         steps: How many steps the current task takes.
+        gather: Brings the first rank's weights up to date while a sharded twin trains. Every rank
+            must call it, before the first saves them.
     """
 
     #: Which of the fields in ``_NEEDS`` this kind of task takes.
@@ -94,11 +96,18 @@ class Learner(ABC):
     task_type: str | None = None
     #: Turns rows into examples, and examples into batches.
     encoder: Any
+    #: What sets the head, under ``head="probe"``.
+    probe: Any = None
+    #: Whether its adapter has been through an earlier task.
+    trained_before = False
+    #: Whether a forward pass keeps the bf16 copies of the weights that train, until it ends.
+    keeps_casts = True
 
     def __init__(self, spec: Spec, problem: Problem, revision: str | None = None) -> None:
         self.spec, self.problem, self.kind, self.task = spec, problem, problem.kind, 0
         self.method = METHODS[spec.method.name]
         self.device = process.join(spec.device)
+        self.gather: Callable[[], None] = lambda: None
         self._check()
 
         # Full fine-tuning keeps float32 weights, since its steps would vanish in bf16.
@@ -123,7 +132,7 @@ class Learner(ABC):
         if spec.training.zero_rows:
             self.head.clear()
 
-        head_trains = self.head.modules and spec.training.head != "fixed"
+        head_trains = self.head.modules and spec.training.head not in ("fixed", "probe")
         idle = self.method.trains == "means" or (self.frozen and not head_trains)
         self.steps = 0 if idle else spec.training.steps
 
@@ -135,8 +144,12 @@ class Learner(ABC):
     def _check(self) -> None:
         """Refuse settings that do not suit the data."""
         training = self.spec.training
+        if training.head == "probe" and (
+            "generation" in self.kind or self.method.trains == "means"
+        ):
+            raise InputError("head='probe' suits neither generation nor class_means. Leave it out.")
         if not self.problem.labels and (
-            training.head != "trained" or self.method.trains == "means"
+            training.head not in ("trained", "probe") or self.method.trains == "means"
         ):
             what = "Prompts" if training.head == "prompts" else "Class means"
             raise InputError(f"{what} need classes, and this task is {self.kind}.")
@@ -158,7 +171,10 @@ class Learner(ABC):
         if not training.dropout:
             models.remove_dropout(base.model)
         self.encoder = self._encoder(base)
-        prepare_head(base, pass_through=training.head == "fixed" or self.method.trains == "means")
+        is_set = training.head in ("fixed", "probe") or self.method.trains == "means"
+        prepare_head(base, pass_through=is_set)
+        if training.head == "probe":
+            base = open_pooler(base)
         base.model.to(self.device)
         return base
 
@@ -184,7 +200,8 @@ class Learner(ABC):
         self.core.gradient_checkpointing_enable({"use_reentrant": False})
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self.device.type, torch.bfloat16, self.spec.precision == "bf16")
+        half = self.spec.precision == "bf16"
+        return torch.autocast(self.device.type, torch.bfloat16, half, self.keeps_casts)
 
     def on_device(self, batch: Batch) -> Batch:
         """Move a batch to the learner's device."""
@@ -239,7 +256,7 @@ class Learner(ABC):
             yield picked, self.on_device(self._inputs([examples.rows[at] for at in picked]))
 
     def _budget(self) -> int:
-        return _TOKENS // 4 if self.device.type == "cpu" else _TOKENS
+        return TOKENS // 4 if self.device.type == "cpu" else TOKENS
 
     def inputs(self, examples: Examples) -> Iterator[Batch]:
         """Yield batches of the examples' inputs, without their answers, in no set order."""
@@ -298,7 +315,7 @@ class Learner(ABC):
         if not new_tokens:
             return self._by_rows(examples, read, self._budget())
         widths = np.array([len(row["input_ids"]) + new_tokens for row in examples.rows])
-        return self._by_rows(examples, read, _TOKENS // self.spec.data.beams, widths)
+        return self._by_rows(examples, read, TOKENS // self.spec.data.beams, widths)
 
     @torch.no_grad()
     def _by_rows(
@@ -331,7 +348,7 @@ class Learner(ABC):
 
     def next_task(self) -> None:
         """Open the next task."""
-        self.task += 1
+        self.task, self.trained_before = self.task + 1, True
         process.reseed(self.spec.seed, "task", self.task)
         classes = self.problem.classes
         new = classes[self.task] - classes[self.task - 1] if classes else 0
