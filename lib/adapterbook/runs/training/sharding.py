@@ -56,7 +56,7 @@ def twin(learner: Learner, accelerator: Accelerator) -> Iterator[Learner]:
     for weight in weights.values():
         weight.data = weight.new_zeros(()).expand(weight.shape)
     # Accelerate would put the embeddings apart, which fails where more layers share them, as in T5.
-    hidden = dict.fromkeys(("get_input_embeddings", "get_output_embeddings"), lambda: None)
+    hidden: Any = dict.fromkeys(("get_input_embeddings", "get_output_embeddings"), lambda: None)
     with patch.multiple(sharded.core, create=True, **hidden):
         sharded.net = sharded.model = accelerator.prepare(sharded.core)
     sharded.keeps_casts = False  # they would add up to the whole model in bf16
