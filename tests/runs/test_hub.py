@@ -34,6 +34,8 @@ def hub(tmp_path, monkeypatch):
         state.asked.append(request.url.path)
         if not state.up:
             raise httpx.ConnectError("no network")
+        if "/blocked" in request.url.path:
+            return httpx.Response(403)
         if "/tree/" in request.url.path:
             return httpx.Response(200, json=[])
         found = re.fullmatch(r"/org/(\w+)/resolve/(refs/pr/7|\w+)/(.+)", request.url.path)
@@ -95,6 +97,7 @@ def test_a_gated_or_missing_model_is_found_with_no_weights_downloaded(hub):
     assert "hf auth login" in str(gated)
     assert "not a valid model identifier" in str(missing)
     assert not list(Path(constants.HF_HUB_CACHE).glob("*/snapshots/*/*.safetensors"))
+    assert "403 Forbidden" in str(needs_of([on("org/blocked")])[0])
     hub.up = False
     assert needs_of([on("org/other")]) == ["org/other is not here, and the hub cannot be reached"]
 

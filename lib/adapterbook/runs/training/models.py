@@ -17,7 +17,7 @@ from typing import Any
 import torch
 import transformers
 from huggingface_hub import HfApi
-from huggingface_hub.errors import GatedRepoError
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, PreTrainedTokenizerFast
 from transformers.safetensors_conversion import get_conversion_pr_reference
@@ -151,9 +151,9 @@ def commit(name: str, revision: str | None = None) -> str | None:
     return resolved(request)
 
 
-def caused_by(error: BaseException | None, kind: type[Exception]) -> bool:
-    """Say whether an error is of some kind, or was raised from one that is."""
-    return error is not None and (isinstance(error, kind) or caused_by(error.__cause__, kind))
+def caused_by(error: BaseException | None, kind: type[Exception]) -> BaseException | None:
+    """Return the first error of some kind in a chain of causes, if there is one."""
+    return error if error is None or isinstance(error, kind) else caused_by(error.__cause__, kind)
 
 
 @contextmanager
@@ -176,7 +176,9 @@ def explained(name: str, what: str = "model", files: str = _FILES) -> Iterator[N
                 f"The {what} {name!r} is gated. Ask for access on its page on the hub, and then "
                 "log in with `hf auth login` or set HF_TOKEN."
             ) from error
-        cause = str(error).strip().partition("\n")[0]
+        # The hub's client reports some refusals as a lost connection.
+        refusal = caused_by(caused_by(error, LocalEntryNotFoundError), HfHubHTTPError)
+        cause = str(refusal or error).strip().partition("\n")[0]
         raise InputError(
             f"Cannot load the {what} {name!r}. Give a hub id or a folder that holds {files}. "
             f"Pickled weights and remote code are refused. The cause: {cause}"
