@@ -111,8 +111,8 @@ def train(
 
 def _check_weights(folder: Path) -> None:
     found = [path for name in WEIGHTS if (path := folder / name).exists()]
-    if path := damaged(found or [folder / WEIGHTS[0]]):
-        raise InputError(f"{path} is missing or damaged. Restore it, or train into a new folder.")
+    if bad := damaged(found or [folder / WEIGHTS[0]]):
+        raise InputError(f"{bad} is missing or damaged. Restore it, or train into a new folder.")
 
 
 def _read_more(
