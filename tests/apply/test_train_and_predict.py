@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ from safetensors.torch import load_file
 
 from adapterbook import cli
 from adapterbook.apply import predict, predicting, train
-from adapterbook.compare import plan
+from adapterbook.compare import compare, flow, plan
 from adapterbook.errors import InputError
 from adapterbook.runs import budget
 from adapterbook.runs.estimate import Speed
@@ -79,7 +80,9 @@ def test_two_commands_answer_and_the_cards_lines_give_the_same(capsys):
     assert list(found["note"]) == list(pd.read_csv("new.csv")["note"])
     assert list(found["prediction"]) == list(found["label"]) == ["'=1+1", "007", "größe"] * 5
 
-    lines = Path("model/README.md").read_text().split("```python")[1].split("```")[0]
+    card = Path("model/README.md").read_text()
+    assert not re.search(f"data.csv|{Path.cwd().name}", card)
+    lines = card.split("```python")[1].split("```")[0]
     exec(lines.replace("THIS_FOLDER", "model"), space := {})
     with torch.no_grad():
         logits = space["model"](**tokenizer(list(found["note"]), padding=True, return_tensors="pt"))
@@ -105,6 +108,19 @@ def test_new_classes_join_the_old_ones_without_their_rows(method):
     given = saved.predict("third", {"text": list(old["text"])})
     right = np.equal([labels.index(name) for name in given], old["label"])
     assert scores["earlier_now"] == pytest.approx(100 * right.mean())
+
+
+def test_the_earlier_columns_are_read_again_and_the_earlier_folder_may_move():
+    for name, kinds in (("a.csv", (0, 1)), ("b.csv", (3, 4))):
+        frame = pd.read_csv(table(name, kinds), dtype=str).rename(columns={"label": "team"})
+        frame.assign(label=["x", "y"] * 20).to_csv(name, index=False)
+    smoke("a.csv", label_column="team", method="frozen")
+    stopped = patch.object(flow.Job, "carry_out", side_effect=KeyboardInterrupt)
+    with stopped, pytest.raises(KeyboardInterrupt):
+        train("b.csv", "next", start="model", scale="smoke", method="frozen")
+    Path("model").rename("moved")
+    train("b.csv", "next", start="moved", scale="smoke", method="frozen")
+    assert json.loads(Path("next/labels.json").read_text()) == ["007", "=1+1", "five", "four"]
 
 
 def test_without_held_out_rows_only_the_head_changes():
@@ -181,10 +197,21 @@ def test_nothing_is_overwritten_and_bad_input_is_refused():
     smoke("data.csv", method="lora")
     Path("mine").mkdir()
     Path("mine/README.md").write_text("mine")
+    for name in (
+        "theirs/.unfinished/notes",
+        "model/.unfinished/left",
+        "old/runs/a",
+        "old/plan.json",
+    ):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).touch()
     Path("ragged.csv").write_text("id,note\n" + "1,abc\n" * 3000 + "1,2,3\n")
     other, before = table("other.csv", seed=1), files(".")
     refusals = {
         r"README\.md would be overwritten": lambda: smoke("data.csv", "mine"),
+        "notes would be overwritten": lambda: smoke("data.csv", "theirs"),
+        "holds a comparison": lambda: smoke("data.csv", "old"),
+        "holds a model from": lambda: compare("data.csv", out="model", text_column="note"),
         "differs in its data": lambda: smoke(other, method="lora"),
         "is a file": lambda: smoke("data.csv", "data.csv"),
         "Did you mean 'lift'": lambda: smoke("data.csv", "new", method="lyft"),
@@ -201,6 +228,12 @@ def test_nothing_is_overwritten_and_bad_input_is_refused():
         with pytest.raises(InputError, match=message):
             call()
     assert files(".") == before
+
+
+def test_a_comparison_of_the_release_is_given_no_pair_that_it_never_saw():
+    Path("rows.csv").write_text("question,context\nabab abab abab,cdcd cdcd cdcd\n")
+    with pytest.raises(InputError, match="one input, and no pair"):
+        predict(SAMPLES / "comparison", "rows.csv", header_row=1)
 
 
 def test_a_comparison_of_the_release_answers_in_batches(monkeypatch):

@@ -16,14 +16,13 @@ from adapterbook.runs.spec import Frozen
 FILE, HELD_OUT = "train.json", "held-out"
 _CARD = """\
 ---
-base_model: {model}
-library_name: peft
+{base}library_name: peft
 tags: [adapterbook]
 ---
 
 # {title} for {kind}
 
-`adapterbook train` made this from `{name}`. It reads {reads}.
+`adapterbook train` made this. It reads {reads}.
 
 {account}
 
@@ -45,11 +44,12 @@ _PEFT = """
 It is a PEFT adapter{needs}:
 
 ```python
-{imports}from peft import PeftModel
+{imports}from peft import PeftConfig, PeftModel
 from transformers import {auto}
 
-{labels}base = {auto}.from_pretrained(
-    {model!r}{arguments}
+{labels}name = PeftConfig.from_pretrained("THIS_FOLDER").base_model_name_or_path
+base = {auto}.from_pretrained(
+    name{arguments}
 )
 model = PeftModel.from_pretrained(base, "THIS_FOLDER").eval()
 ```
@@ -88,8 +88,8 @@ class About(Frozen):
         return validated(cls, fields, f"{path} is damaged")
 
 
-def card(about: About, name: str, spec: Spec, files: dict[str, bytes]) -> str:
-    """Return the model card of an adapter with these files."""
+def card(about: About, spec: Spec, files: dict[str, bytes]) -> str:
+    """Return the model card of an adapter with these files. It names no file of the user's."""
     method = METHODS[spec.method.name]
     title = method.title or spec.method.name
     if method.trains == "head":
@@ -98,10 +98,9 @@ def card(about: About, name: str, spec: Spec, files: dict[str, bytes]) -> str:
         column for role, column in about.columns.items() if role not in ("label", "answer", "task")
     ]
     return _CARD.format(
-        model=json.dumps(spec.model),
+        base="" if about.request.weights else f"base_model: {json.dumps(spec.model)}\n",
         title=title,
         kind=about.kind.replace("_", " "),
-        name=name,
         reads=" and ".join(f"`{column}`" for column in read),
         account="\n\n".join(about.account),
         loading=_loading(about.kind, spec, files) if "adapter_config.json" in files else "",
@@ -141,7 +140,6 @@ def _loading(kind: Kind, spec: Spec, files: dict[str, bytes]) -> str:
         imports=imports + ("import adapterbook\n" if own else ""),
         auto=auto,
         labels=labels,
-        model=spec.model,
         arguments=arguments,
         inputs=inputs,
     )

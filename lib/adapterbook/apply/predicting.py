@@ -7,19 +7,20 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TextIO
 from uuid import uuid4
 
 import datasets
+import pyarrow.parquet as pq
 from tqdm import tqdm
 
 from adapterbook.apply.card import FILE, About
 from adapterbook.compare import plan
 from adapterbook.data.user import Options
 from adapterbook.data.user.stream import Stream
-from adapterbook.data.user.values import inert
+from adapterbook.data.user.values import fold, inert
 from adapterbook.errors import InputError, unknown
 from adapterbook.runs.files import writing
 from adapterbook.runs.machine import gpus, refuse_launcher
@@ -78,8 +79,10 @@ def predict(
             say(f"The data has such columns already, so the model's are {added}.")
         put = _writer(file, path.suffix.lower() if path else ".csv", [*stream.names, *added])
         size, blank, cut = _IMAGES if "image" in stream.roles else _TEXTS, 0, 0
+        pause = 1 if sys.stderr.isatty() else 10
+        # On a terminal, a bar would run into the rows.
         with tqdm(
-            total=stream.count, unit=" rows", mininterval=1 if sys.stderr.isatty() else 10
+            total=stream.count, unit=" rows", mininterval=pause, disable=file.isatty()
         ) as bar:
             for rows, inputs in stream.batches(size):
                 answers, truncated = _answers(learner, inputs)
@@ -101,20 +104,27 @@ def _adapter(folder: Path) -> tuple[Path, dict[str, str]]:
         return folder, About.read(folder).columns
     for place in (folder / "recommended", folder / "adapter", folder):
         if (place / "run.json").exists():
-            try:
-                return place, dict(json.loads((place.parent / plan.FILE).read_bytes())["columns"])
-            except (OSError, ValueError, KeyError, TypeError):
-                return place, {}
+            return place, _compared(place.parent)
     raise InputError(
         f"{folder} holds no trained model. Name a folder that `adapterbook train` or `adapterbook "
         "compare` has finished, and then the data."
     )
 
 
+def _compared(folder: Path) -> dict[str, str]:
+    """Return a comparison's columns. If its plan lacks their names, its rows show the roles."""
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return dict(json.loads((folder / plan.FILE).read_bytes())["columns"])
+    with suppress(OSError, ValueError):
+        roles = pq.read_schema(folder / "data" / "0-train.parquet").names
+        return {role: role if role == "instruction" else "" for role in roles}
+    return {}
+
+
 def _unused(name: str, taken: Iterable[str]) -> str:
     """Number a column's name if the user has one like it."""
     names = (f"{name} ({number})" if number > 1 else name for number in range(1, sys.maxsize))
-    return next(each for each in names if each not in taken)
+    return next(each for each in names if each not in map(fold, taken))
 
 
 def _answers(learner: Any, inputs: dict[str, list[Any]]) -> tuple[dict[int, tuple[Any, ...]], int]:

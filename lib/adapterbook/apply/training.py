@@ -12,11 +12,10 @@ import pyarrow.parquet as pq
 from datasets import Dataset, concatenate_datasets
 
 from adapterbook.apply.card import FILE, HELD_OUT, About, card
-from adapterbook.compare import arms, outputs
+from adapterbook.compare import arms, outputs, plan
 from adapterbook.compare.advice import complete, phrase, validation
 from adapterbook.compare.arms import BASELINE, FLOOR
 from adapterbook.compare.flow import MINUTES, Job, outside
-from adapterbook.compare.plan import Earlier
 from adapterbook.compare.result import SMOKE_WARNING, WEIGHTS, Comparison
 from adapterbook.data import scoring
 from adapterbook.data.cutting import sample, unseen
@@ -86,27 +85,41 @@ def train(
     if job.earlier:
         request = request.but(start=joint_hash(sorted(job.earlier.folder.glob("*.safetensors"))))
 
-    if (folder / FILE).exists() and not work.exists():
+    if (folder / FILE).exists():
         request.check((about := About.read(folder)).request, folder, "a model")
         _check_weights(folder)
         say(f"{folder} holds this model already.")
     else:
-        taken = [name for name in _WRITTEN if (folder / name).exists()]
-        if taken and not work.exists():
-            raise InputError(f"{folder / taken[0]} would be overwritten. Name another --out.")
+        _check_free(folder)
         runner = job.runner(Store(folder=work / "runs"), request, 0, fresh=False)
-        result = job.carry_out(job.plan(request, work, runner, MINUTES), work, runner)
+        planned = job.plan(request, work, runner, MINUTES)
+        if job.earlier:  # it may have moved since an interruption
+            now = {name: s.but(start=str(job.earlier.folder)) for name, s in planned.specs.items()}
+            planned = planned.but(specs=now)
+        result = job.carry_out(planned, work, runner)
         name, run = _choose(result, method and chosen)
         if not runner.store.has_weights(run.spec):
             runner.run([run.spec], "Weights", weights=True)
         about = _about(result, name, run, runner.store, held)
         files = outputs.adapter_files(run, job.tasks[-1].labels, runner.store)
         held += [sample(task, None, None, _MOST_HELD, 0).validation for task in fresh]
-        _write(folder, files, about, card(about, job.name, run.spec, files), held, say)
-        shutil.rmtree(work)
+        _write(folder, files, about, card(about, run.spec, files), held, say)
+    shutil.rmtree(work, ignore_errors=True)
+    if (folder / HELD_OUT).exists():
+        say(f"{folder / HELD_OUT} keeps your validation rows, for --from. Do not share them.")
     for line in about.account:
         say(line)
     return about.scores
+
+
+def _check_free(folder: Path) -> None:
+    """Refuse a folder in which anything could be lost or hidden, unless training has begun."""
+    if (folder / plan.FILE).exists() and (folder / "runs").exists():
+        raise InputError(f"{folder} holds a comparison. Name another --out.")
+    taken = [folder / name for name in _WRITTEN if (folder / name).exists()]
+    taken += (folder / _WORK).glob("[!.]*")
+    if taken and not (folder / _WORK / plan.FILE).exists():
+        raise InputError(f"{taken[0]} would be overwritten. Name another --out.")
 
 
 def _check_weights(folder: Path) -> None:
@@ -123,7 +136,7 @@ def _read_more(
 
     about, (spec, problem, _) = About.read(folder), described(folder)
     _check_weights(folder)
-    job.earlier = Earlier(folder, spec)
+    job.earlier = plan.Earlier(folder, spec, about.columns)
     job.read(data, options | {"task": options.get("task") or about.kind})
     paired = ["text_pair" in columns for columns in (about.columns, job.summary["columns"])]
     if job.tasks[0].kind != about.kind or (paired[0] != paired[1] and about.kind != "generation"):
@@ -217,10 +230,8 @@ def _about(result: Comparison, name: str, run: Record, store: Store, held: list[
         lines.append(f"What it keeps of the earlier model is not known, with no {HELD_OUT} rows.")
     if result.plan.request.scale == "smoke":
         lines.append(SMOKE_WARNING)
-    kind, plan = result.summary["task"], result.plan
-    return About(
-        request=plan.request, kind=kind, columns=plan.columns, scores=scores, account=tuple(lines)
-    )
+    kind, request, columns = result.summary["task"], result.plan.request, result.plan.columns
+    return About(request=request, kind=kind, columns=columns, scores=scores, account=tuple(lines))
 
 
 def _score(folder: Path, held: list[Dataset], metric: str, device: str) -> float:
@@ -245,7 +256,8 @@ def _write(
     run["spec"].pop("start", None)
     with Written(folder, say) as written:
         written.put(f"{HELD_OUT}/.gitignore", b"*\n")
-        written.put(".gitignore", f"{HELD_OUT}/\n".encode(), stays=True)
+        if not (folder / ".gitignore").exists():  # an upload to the hub reads only this one
+            written.put(".gitignore", f"{HELD_OUT}/\n".encode())
         for number, rows in enumerate(held, 1):
             pq.write_table(rows.with_format("arrow")[:], file := io.BytesIO())
             written.put(f"{HELD_OUT}/{number:03}.parquet", file.getvalue())

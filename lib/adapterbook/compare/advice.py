@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean, stdev
+from typing import cast
 
 import numpy as np
 
@@ -121,9 +122,7 @@ def spanned(estimate: Estimate, span: Span, form: str, words: str = "") -> str:
 
 def scored_rows(record: Record) -> int:
     """Count the test rows of a final run."""
-    rows = record.outcome.data["rows"]
-    assert isinstance(rows, dict)
-    return int(str(rows["test"]))
+    return cast(dict[str, int], record.outcome.data["rows"])["test"]
 
 
 def luck(record: Record, score: float) -> float:

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
@@ -16,16 +16,21 @@ from matplotlib.ticker import LogLocator, MaxNLocator
 from adapterbook import report
 from adapterbook.compare.advice import Finals, Span, complete, differences, score_span, validation
 from adapterbook.compare.arms import FLOOR
+from adapterbook.report.describe import describe
 from adapterbook.runs import Record, Tuning
 
 
 @dataclass(frozen=True)
 class Picture:
-    """A figure as a PNG file."""
+    """A figure as a PNG file, and in words for readers who cannot see it."""
 
     heading: str
     caption: str
-    png: bytes = field(repr=False)
+    png: bytes
+    alt: str
+
+    def __repr__(self) -> str:
+        return self.alt
 
     def _repr_png_(self) -> tuple[bytes, dict[str, object]]:
         return self.png, {"width": 440}
@@ -78,9 +83,7 @@ def draw(
     if sequence:
         plot = partial(report.plot_curves, done, "overall", xlabel="Tasks learnt", ylabel=score)
         add("sequence", "Through the sequence", "The score on all tasks so far.", plot)
-    if trained := {
-        name: each for name, each in final.items() if each and each[0].spec.training.steps
-    }:
+    if trained := {n: each for n, each in final.items() if each and each[0].spec.training.steps}:
         steps = next(iter(trained.values()))[0].spec.training.steps
         window = max(min(steps // 8, 50), 1)
         caption = f"Averaged over {window} steps. A faint line is one seed."
@@ -107,7 +110,7 @@ def _picture(heading: str, caption: str, plot: Callable[..., object]) -> Picture
             columns = 3 if max(map(len, names)) < 12 else 2  # a name may count unfinished runs
             figure.legend(handles, names, loc="outside lower center", ncols=columns)
         figure.savefig(file := io.BytesIO(), format="png", dpi=170, metadata={"Software": None})
-    return Picture(heading, caption, file.getvalue())
+    return Picture(heading, caption, file.getvalue(), f"{heading}. {describe(figure)}")
 
 
 def _intervals(

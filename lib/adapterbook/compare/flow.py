@@ -136,8 +136,8 @@ class Job:
                 row["image"] = Path(row["image"]).relative_to(scratch).as_posix()
         else:
             self.name = Path(os.path.abspath(data)).name.encode(errors="replace").decode()
-            more = self.earlier is not None
-            self.tasks, self.summary = user.load(data, options, test=not self.single, more=more)
+            known = self.earlier.columns if self.earlier else None
+            self.tasks, self.summary = user.load(data, options, test=not self.single, trained=known)
         for line in outputs.reading(self.summary):
             self.say(line)
 

@@ -95,7 +95,7 @@ head{{ ", in the last task" if result.summary.sequence }}.</p>
 
 <div class="figures">
 {% for picture, png in pictures %}
-<figure><img alt="{{ picture.heading }}" src="data:image/png;base64,{{ png }}">
+<figure><img alt="{{ picture.alt }}" src="data:image/png;base64,{{ png }}">
 <figcaption><b>{{ picture.heading }}.</b> {{ picture.caption }}</figcaption></figure>
 {% endfor %}
 </div>

@@ -27,9 +27,9 @@ from adapterbook.runs.spec import Frozen
 from adapterbook.runs.written import Written
 
 FILE = "plan.json"
-#: What a comparison writes in its folder, beside its plan.
-WRITTEN = ("report.html", "results.csv", "load.py", "example.png", "data", "runs")
 ADAPTERS = ("adapter", "recommended")
+#: What a comparison writes in its folder, beside its plan.
+WRITTEN = ("report.html", "results.csv", "load.py", "example.png", "data", "runs", *ADAPTERS)
 _MOST_SPENT = 45  # seconds before planning that count. More go to a download, or to a large file
 _MARGIN = 1.1  # on a timing, for padding and for workers that slow each other down
 
@@ -40,6 +40,7 @@ class Earlier:
 
     folder: Path
     spec: Spec
+    columns: dict[str, str]
 
 
 class Request(Frozen):
@@ -90,8 +91,10 @@ class Plan(Frozen):
         path, remedy = folder / FILE, "Name another folder with --out"
         if any(place.is_file() for place in (folder, *folder.parents)):
             raise InputError(f"{folder} is a file, or lies under one. {remedy}.")
+        if (folder / "train.json").exists():  # predict would answer with that model
+            raise InputError(f"{folder} holds a model from `adapterbook train`. {remedy}.")
         if not path.exists():
-            if taken := [name for name in (*WRITTEN, *ADAPTERS) if (folder / name).exists()]:
+            if taken := [name for name in WRITTEN if (folder / name).exists()]:
                 raise InputError(f"{folder / taken[0]} would be overwritten. {remedy}.")
             return None
         try:

@@ -32,6 +32,8 @@ def inputs(path, trained=None, kind="text_classification", **options):
         ("a.csv", FRAME["Note"].to_csv(index=False, header=False)),
         ("a.csv", "\n".join(["note", *TEXTS])),
         ("a.csv", "\n".join(["text", *TEXTS])),
+        ("a.csv", "\n".join(["# Export", "note", *TEXTS])),
+        ("a.csv", "# Export\n# May\n" + FRAME.rename(columns={"Note": "text"}).to_csv(index=False)),
         ("a.txt", "\r\n".join(TEXTS)),
         ("a.jsonl", FRAME.to_json(orient="records", lines=True)),
         ("a.json", FRAME.to_json()),
@@ -39,7 +41,7 @@ def inputs(path, trained=None, kind="text_classification", **options):
         ("a.json", json.dumps(TEXTS)),
         ("a.parquet", FRAME.to_parquet()),
     ],
-    ids=range(15),
+    ids=range(17),
 )
 def test_every_form_gives_the_same_texts(write, name, content):
     assert inputs(write(content, name)) == {"text": TEXTS}
@@ -59,10 +61,36 @@ def test_doubts_are_asked(write):
         inputs(write(FRAME.to_csv()), {"text": "note", "text_pair": "reply"})
 
 
+def test_a_value_or_a_place_is_not_taken_for_the_trained_columns_name(write):
+    frame = pd.DataFrame({"id": [1, 2, 3], "body": TEXTS, "type": ["fault", "question", "fault"]})
+    assert inputs(write(frame.to_csv(index=False)), {"text": "question"}) == {"text": TEXTS}
+    lines = [TEXTS[0], "note", TEXTS[1]]
+    assert inputs(write("\n".join(lines), "a.txt")) == {"text": lines}
+    bare = write(frame[["body", "id"]].to_csv(index=False, header=False))
+    assert inputs(bare, {"text": "column 2"}, header_row=0) == {"text": TEXTS}
+
+
+def test_no_part_of_a_prompt_is_dropped(write):
+    def read(**record):
+        trained = {"instruction": "instruction", "text": "input"}
+        return inputs(write(json.dumps(record), "a.jsonl"), trained, "generation")
+
+    assert read(instruction="Do", source="this") == {"text": ["this"], "instruction": ["Do"]}
+    assert read(instruction="Do") == {"text": ["Do"], "instruction": [""]}
+    with pytest.raises(InputError, match="no column 'instruction'"):
+        read(input="this")
+
+
+def test_a_corrupt_image_shows_before_any_answer(write):
+    with pytest.raises(InputError, match="cannot be read as an image"):
+        Stream(write("no image", "a.png").parent, Options(), "image_classification", {})
+
+
 def test_a_labelled_chat_stays_whole(write):
     chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "No"}]
     path = write(json.dumps({"messages": chat}), "a.jsonl")
-    assert inputs(path, {"text": "messages"}) == {"text": ["user: Hi\n\nassistant: No"]}
+    for kind in ("text_classification", "generation"):
+        assert inputs(path, {"text": "messages"}, kind) == {"text": ["user: Hi\n\nassistant: No"]}
     assert inputs(path, {"text": "prompt"}, "generation") == {"text": ["Hi"]}
 
 

@@ -26,7 +26,11 @@ def inspect(source: str | Path, options: Options | None = None) -> dict[str, Any
 
 
 def load(
-    source: str | Path, options: Options | None = None, *, test: bool = True, more: bool = False
+    source: str | Path,
+    options: Options | None = None,
+    *,
+    test: bool = True,
+    trained: dict[str, str] | None = None,
 ) -> tuple[list[Task], dict[str, Any]]:
     """Read data as tasks, and return the summary of ``inspect`` beside them.
 
@@ -34,9 +38,10 @@ def load(
         source: A file, a folder or a hub data set.
         options: How to read it.
         test: Whether to hold out test rows where the user has given none.
-        more: Whether it adds to what a model has learnt, and so may have a single class.
+        trained: If the data adds to what a model has learnt, that model's columns by role. Such
+            data may have a single class.
     """
-    examples, parts, summary = _read(source, options or Options(), test, more)
+    examples, parts, summary = _read(source, options or Options(), test, trained)
     metric = {"regression": "pearson", "generation": "rouge_l"}.get(examples.kind, "accuracy")
     tasks = []
     for part in parts:
@@ -48,12 +53,12 @@ def load(
 
 
 def _read(
-    source: str | Path, options: Options, test: bool = True, more: bool = False
+    source: str | Path, options: Options, test: bool = True, trained: dict[str, str] | None = None
 ) -> tuple[Examples, list[Part], dict[str, Any]]:
     table = read_source(source, options)
-    kind, roles = infer(table)
+    kind, roles = infer(table, trained or {})
     examples = clean(table, kind, roles)
-    parts = cut(examples, test, more)
+    parts = cut(examples, test, more=bool(trained))
 
     def counts(rows: Iterable[int]) -> dict[str, int]:
         found = Counter(examples.fields["label"][row] for row in rows if examples.has_classes)

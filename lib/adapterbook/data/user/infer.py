@@ -64,11 +64,17 @@ class Column:
         return self.words < 2 and self.share(r"[^\s\d]*\d\S*") == 1 and not self.is_numeric
 
 
-def infer(table: Table) -> tuple[Kind, dict[str, str]]:
+def infer(table: Table, trained: dict[str, str]) -> tuple[Kind, dict[str, str]]:
     """Decide the task, and name the column of each role: ``text`` or ``image``; ``label`` or
-    ``answer``; and perhaps ``text_pair``, ``instruction`` and ``task``."""
+    ``answer``; and perhaps ``text_pair``, ``instruction`` and ``task``. More classes or numbers
+    for a ``trained`` model come from the columns that it had, unless a flag names others."""
     columns = _columns(table)
-    text, pair, label, task = given = [_find(n, columns, table) for n in table.options.columns]
+    given = [_find(name, columns, table) for name in table.options.columns]
+    if "label" in trained:
+        had = {r: c for r, c in _namesakes(columns, trained).items() if c and c not in given}
+        usual = had.get("text", had.get("image")), had.get("text_pair"), had.get("label"), None
+        given = [column or other for column, other in zip(given, usual, strict=True)]
+    text, pair, label, task = given
     free = [c for c in columns if c not in given and c.texts and (c.is_image or not c.is_id)]
     if label is None:
         label = _one(_targets(free, table.options.task), "the labels", "--label-column", table)
@@ -93,19 +99,27 @@ def infer_inputs(table: Table, kind: Kind, trained: dict[str, str]) -> dict[str,
     """Name the columns that a trained model reads: by the flags, by the names that they had in
     training, or else as :func:`infer` does."""
     columns, first = _columns(table), "image" if kind == "image_classification" else "text"
-    by_name = {fold(column.name): column for column in columns}
-    roles = {role: by_name.get(fold(trained[role])) for role in names.INPUTS if role in trained}
+    roles = {role: c for role, c in _namesakes(columns, trained).items() if role in names.INPUTS}
     for role, name in zip((first, "text_pair"), table.options.columns, strict=False):
         roles[role] = _find(name, columns, table) or roles.get(role)
-    if not roles[first] and not roles.get("instruction"):
+    if "instruction" in roles and not roles["instruction"]:
+        raise InputError(
+            f"The model reads an instruction before each input, and {table.source} has no column "
+            "'instruction'. Add one. Its cells may be empty."
+        )
+    if not roles[first]:
         free = [c for c in columns if c.texts and c not in roles.values()]
         free = [c for c in free if not c.is_id] or free
         # A few rows say little by their shape, so a plain name such as "text" comes first.
         plain = {c.plain for c in free if c.plain in names.TEXTS and first == "text"}
         plain = plain.union(*map(names.partners, plain))
         wordy = [c for c in free if c.words >= 3 or c.is_image or len(columns) == 1]
-        roles[first], second = _input([c for c in free if c.plain in plain] or wordy, kind, table)
-        roles["text_pair"] = roles["text_pair"] or second
+        named = [c for c in free if c.plain in plain]
+        if "instruction" not in roles:
+            roles[first], second = _input(named or wordy, kind, table)
+            roles["text_pair"] = roles["text_pair"] or second
+        elif named:  # an instruction may stand alone
+            roles[first] = _input(named, kind, table)[0]
     if trained and ("text_pair" in trained) != bool(roles["text_pair"]):
         reads = "a pair of texts" if "text_pair" in trained else "one input, and no pair"
         raise InputError(
@@ -114,6 +128,12 @@ def infer_inputs(table: Table, kind: Kind, trained: dict[str, str]) -> dict[str,
             "--pair-column."
         )
     return {role: column.name for role, column in roles.items() if column}
+
+
+def _namesakes(columns: list[Column], trained: dict[str, str]) -> dict[str, Column | None]:
+    """Find each role's column by the name that it had in training. A mere place is no name."""
+    by_name = {fold(c.name): c for c in columns if not re.fullmatch(r"column \d+", c.name)}
+    return {role: by_name.get(fold(name)) for role, name in trained.items()}
 
 
 def _columns(table: Table) -> list[Column]:

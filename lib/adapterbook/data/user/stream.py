@@ -1,6 +1,7 @@
 """Rows without labels, read one at a time, for a trained model to answer."""
 
 import os
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import chain, islice
@@ -63,6 +64,8 @@ class Stream:
         if not self.count:
             raise InputError(f"{source} has no rows of data, and no images.")
         self.roles = infer_inputs(self.table, kind, trained)
+        if "image" in self.roles:
+            deque(self.batches(1), maxlen=0)
 
     def batches(self, size: int) -> Iterator[tuple[list[Row], dict[str, list[Any]]]]:
         """Yield rows in order, with their inputs prepared as they were for training."""
@@ -87,12 +90,15 @@ class Stream:
         return prepare_image(self.path.parent / cell, f"{row.place}: {cell}")[0]
 
     def _rows(self, table: Table) -> Iterator[Row]:
-        path, whole = self.path, self.kind != "generation"
+        path = self.path
         if path.is_dir() or path.suffix.lower() in names.IMAGE_SUFFIXES:
             yield from self._images(table)
             return
         found = _parquet(path) if sources.is_parquet(path) else self._text(table)
         for record, place in found:
+            # A chat loses its last answer only if it did so in training, and became "prompt".
+            keys = set(map(fold, record)) if isinstance(record, dict) else set()
+            whole = self.kind != "generation" or bool(self._known & keys - {"prompt"})
             yield Row(record, records.cells_of(record, place, None, whole), place)
 
     def _images(self, table: Table) -> Iterator[Row]:
@@ -138,7 +144,7 @@ class Stream:
         for each in (separator, _NO_SEPARATOR):
             if header is None:
                 separator, header = each, self._header(head, each, given)
-        if header is None and delimited.evenness(head, table.read["separator"]) > 0.8:
+        if header is None and delimited.evenness(head, table.read["separator"]) > 0.5:
             separator, header = table.read["separator"], given
             if self.path.suffix.lower() == ".txt" and separator != "\t":
                 separator = _NO_SEPARATOR
@@ -156,11 +162,19 @@ class Stream:
             table.options = replace(table.options, header_row=given)
 
     def _header(self, head: list[str], separator: str, given: int | None) -> int | None:
-        """Find the row that names a column of the model's, beside others if they are separated."""
+        """Find the row that names a column of the model's, beside others if they are separated.
+
+        Below a row that is as full, such a word may be a value, as ``question`` is under ``type``.
+        A single column may have its name below titles, if an empty row sets them apart.
+        """
+        above, is_lone = 0, separator == _NO_SEPARATOR
         for number, row in enumerate(islice(delimited.loosely(head, separator), given or 30), 1):
-            is_split = len(row) > 1 or separator == _NO_SEPARATOR
-            if given in (None, number) and is_split and self._known & set(map(fold, row)):
+            filled = sum(bool(cell.strip()) for cell in row)
+            may_be = number == given if given else filled > above
+            if may_be and (len(row) > 1 or is_lone) and self._known & set(map(fold, row)):
                 return number
+            if not (row and row[0].startswith("#")):  # a comment is no row of data
+                above = filled if is_lone else max(above, filled)
         return None
 
     def _lone_header(self, head: list[str]) -> int:
