@@ -124,7 +124,7 @@ def _loading(kind: Kind, spec: Spec, files: dict[str, bytes]) -> str:
         inputs = f"A prompt is any instruction on a line of its own, the input, and `{data.cue!r}`."
     elif kind == "regression":
         arguments += ", num_labels=1, ignore_mismatched_sizes=True"
-        inputs += f" The answer is `{run['offset']:.6g} + {run['scale']:.6g} * logit`."
+        inputs += f" The answer is `{run['offset']} + {run['scale']} * logit`."
     else:
         imports = "import json\n\n"
         labels = 'labels = json.load(open("THIS_FOLDER/labels.json"))\n'

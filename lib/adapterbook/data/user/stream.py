@@ -144,7 +144,7 @@ class Stream:
         for each in (separator, _NO_SEPARATOR):
             if header is None:
                 separator, header = each, self._header(head, each, given)
-        if header is None and delimited.evenness(head, table.read["separator"]) > 0.5:
+        if header is None and _has_columns(head, table.read["separator"]):
             separator, header = table.read["separator"], given
             if self.path.suffix.lower() == ".txt" and separator != "\t":
                 separator = _NO_SEPARATOR
@@ -189,6 +189,13 @@ class Stream:
             f"{self.path}, row {number}: is {first!r} the header? Give --header-row {number} if "
             "so, or else --header-row 0."
         )
+
+
+def _has_columns(head: list[str], separator: str) -> bool:
+    """Whether nearly all rows split alike or, as below titles, most do and one holds names."""
+    split = (row for row in islice(delimited.loosely(head, separator), 30) if len(row) > 1)
+    named = any(names.plain(cell) in names.KNOWN for row in split for cell in row)
+    return delimited.evenness(head, separator) > (0.5 if named else 0.8)
 
 
 def _parquet(path: Path) -> Iterator[tuple[Any, str]]:
