@@ -58,8 +58,10 @@ def test_gates_that_cannot_scale_their_adapter_compile_once_too():
 
 
 def test_a_compiled_model_still_refuses_a_step_without_hooks():
+    other, *_ = tiny.one_layer(ab.LiftConfig(r=1), dtype=torch.float32)
+    other(torch.ones(2, 8))  # whose state must not enter the graph
     model, *_ = tiny.one_layer(ab.LiftConfig(r=1), dtype=torch.float32)
-    call, optimizer = torch.compile(model, backend="eager"), tiny.adamw(model)
+    call, optimizer = torch.compile(model, backend="eager", fullgraph=True), tiny.adamw(model)
     hooks = ab.attach(model, optimizer, STEPS)
     call(torch.ones(2, 8)).sum().backward()
     optimizer.step()

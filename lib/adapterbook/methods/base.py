@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Self
-from weakref import WeakSet
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
@@ -17,8 +17,7 @@ from adapterbook.methods.targets import check_experts, find_targets
 from adapterbook.methods.weights import matrix
 from adapterbook.methods.wrapping import Wrap
 
-#: The methods that have taken part in a forward pass with gradients since their last step.
-IN_TRAINING: "WeakSet[Driven]" = WeakSet()
+_DRIVEN: "WeakValueDictionary[int, Driven]" = WeakValueDictionary()
 HALF = (torch.float16, torch.bfloat16)
 
 
@@ -247,10 +246,15 @@ class Driven:
     """Something that acts between optimiser steps."""
 
     title: ClassVar[str]
-    #: Whether a forward pass since its last step was in train mode.
-    ran_in_train_mode = False
+    #: Whether a forward pass since its last step had gradients, and whether in train mode.
+    ran = ran_in_train_mode = False
     #: The base model.
     model: nn.Module
+
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        self = super().__new__(cls)
+        _DRIVEN[id(self)] = self
+        return self
 
     @property
     def needs_train_mode(self) -> bool:
@@ -268,7 +272,7 @@ class Driven:
     def on_forward(self, training: bool) -> None:
         """Note a forward pass, which an optimiser step may follow if it has gradients."""
         if torch.is_grad_enabled():
-            IN_TRAINING.add(self)
+            self.ran = True
             if training:  # a compiled model that read the old value would depend on it
                 self.ran_in_train_mode = True
 
@@ -300,6 +304,11 @@ class Driven:
 
     def end_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
         """Act once a run has trained the task, given the same."""
+
+
+def in_training() -> list[Driven]:
+    """Return whatever has taken part in a forward pass with gradients since its last step."""
+    return [each for each in list(_DRIVEN.values()) if each.ran]
 
 
 class Driver(Driven):

@@ -18,7 +18,7 @@ from peft.tuners import lora
 from torch import Tensor, nn
 
 from adapterbook.errors import InputError, unknown
-from adapterbook.methods.base import IN_TRAINING, Driven, Step
+from adapterbook.methods.base import Driven, Step
 from adapterbook.methods.bridge import adapted_modules, base_of, call_without_adapter, method_of
 from adapterbook.methods.layers import AdaptedLayer
 from adapterbook.methods.options import Index, PositiveShare, Share, check_fields
@@ -144,7 +144,7 @@ class Gates(Driven):
         for wrap in self.wraps:
             wrap.remove()
         self.wraps, self.off = [], set()
-        IN_TRAINING.discard(self)
+        self.ran = False
         if vars(self.model).get("coto_gates") is self:
             del self.model.coto_gates
 

@@ -12,7 +12,7 @@ from torch.optim.optimizer import (
 )
 
 from adapterbook.errors import InputError
-from adapterbook.methods.base import IN_TRAINING, Driven, Step
+from adapterbook.methods.base import Driven, Step, in_training
 from adapterbook.methods.bridge import check_unsharded, method_of
 from adapterbook.methods.coto import CoTo, Gates, remove_gates
 from adapterbook.methods.options import Count, check
@@ -164,7 +164,7 @@ def _only_makes_state(optimizer: Any) -> bool:
     """Whether this is the empty step by which FSDP's checkpoints have an optimiser make state."""
     if not SHARDED or optimizer.state or any(group.get("lr") for group in optimizer.param_groups):
         return False
-    trains = any(_holds(optimizer, method) for method in IN_TRAINING)
+    trains = any(_holds(optimizer, method) for method in in_training())
     return not trains and any(_holds(optimizer, model) for model in SHARDED)
 
 
@@ -185,9 +185,9 @@ def _before_any_step(optimizer: Any, *_: Any) -> None:
     """Catch the mistakes that would otherwise look like training."""
     if _only_makes_state(optimizer):
         optimizer.param_groups[0].setdefault("adapterbook", b"")  # for a checkpoint to load into
-    if IN_TRAINING:
+    if running := in_training():
         _check_current(optimizer)
-    for method in [method for method in IN_TRAINING if _holds(optimizer, method)]:
+    for method in [method for method in running if _holds(optimizer, method)]:
         if method.is_merged():
             raise InputError(
                 "An adapter is merged into the base weights, so this step would not train it. "
@@ -196,7 +196,7 @@ def _before_any_step(optimizer: Any, *_: Any) -> None:
         if not hasattr(optimizer, "adapterbook"):
             method.on_missing_hooks()
         in_train_mode = method.ran_in_train_mode or method.model.training
-        if method in IN_TRAINING and method.needs_train_mode and not in_train_mode:
+        if method.ran and method.needs_train_mode and not in_train_mode:
             method.model.zero_grad()
             raise InputError(
                 f"{method.title} acts only in train mode, and these gradients come from eval mode. "
@@ -206,10 +206,9 @@ def _before_any_step(optimizer: Any, *_: Any) -> None:
 
 
 def _after_any_step(optimizer: Any, *_: Any) -> None:
-    for method in list(IN_TRAINING):
+    for method in in_training():
         if _holds(optimizer, method):
-            IN_TRAINING.discard(method)
-            method.ran_in_train_mode = False
+            method.ran = method.ran_in_train_mode = False
             if not getattr(optimizer, "found_inf", False):
                 method.on_any_step()
 
