@@ -75,3 +75,16 @@ def test_closed_tasks_are_held_but_do_not_train():
 def test_quantised_weights_cannot_be_fully_fine_tuned():
     with pytest.raises(InputError, match="Quantised"):
         ab.training_memory(CONFIG, "full", quantisation="4bit")
+
+
+@pytest.mark.parametrize("method", ["lift", "adamss"])
+def test_experts_and_a_vision_tower_are_counted_as_the_adapter_finds_them(method):
+    text = {"num_hidden_layers": 1, "num_key_value_heads": 2, "vocab_size": 256, **SHAPE}
+    eye = {"num_hidden_layers": 1, "image_size": 8, "patch_size": 4, **SHAPE}
+    experts = tf.MixtralConfig(num_local_experts=3, **text)
+    for config in (experts, tf.Gemma3Config(text_config=text, vision_config=eye)):
+        base = tf.AutoModelForCausalLM.from_config(config)
+        counted = ab.training_memory(config, method, r=4, precision="fp32")
+        assert counted["weights"] == held(base.parameters())
+        trained = tiny.trainable(get_peft_model(base, CONFIGS[method]())).values()
+        assert counted["gradients"] == pytest.approx(held(trained), rel=0.05)

@@ -57,3 +57,20 @@ def test_saving_again_replaces_the_section_and_keeps_what_a_person_wrote(tmp_pat
     text = card.read_text(encoding="utf-8")
     assert re.search("license: mit.*# Café\n\nBefore.*## PFD adapter.*After", text, re.DOTALL)
     assert "LIFT" not in text
+
+
+def test_notes_that_replaced_the_end_mark_outlast_later_saves(tmp_path):
+    (model := tiny.adapted("lift", "vit")).save_pretrained(tmp_path)
+    card = tmp_path / "README.md"
+    card.write_bytes(card.read_bytes().replace(b"<!-- end -->", b"My notes."))
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+    assert b"My notes." in card.read_bytes()
+
+
+def test_a_lora_that_coto_trained_is_tagged_so(tmp_path):
+    for coto in (ab.CoTo(), None):
+        model = get_peft_model(tiny.base("llama"), tiny.FIVE["coto"]())
+        tiny.train(model, "llama", 1, coto=coto)
+        model.save_pretrained(folder := tmp_path / str(bool(coto)))
+        assert (b"- coto" in (folder / "README.md").read_bytes()) == bool(coto)

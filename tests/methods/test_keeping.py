@@ -141,18 +141,24 @@ def test_an_adapter_loads_on_a_base_that_is_partly_on_disk(method, block, tmp_pa
         base, tmp_path / "adapter", device_map=places, offload_folder=tmp_path / "second"
     )
     assert_close(logits(loaded, "llama"), logits(model, "llama"), atol=1e-4, rtol=1e-4)
+    with pytest.raises(InputError, match="without offloading"):
+        ab.export_lora(loaded, tmp_path / "lora")
 
 
-def test_a_base_on_disk_is_refused_where_peft_would_overwrite_it(tmp_path, monkeypatch):
+@pytest.mark.parametrize("from_root", [False, True])
+def test_a_base_on_disk_is_refused_where_peft_would_overwrite_it(from_root, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     tiny.base("llama").save_pretrained("base")
     tiny.adapted("lift", "llama").save_pretrained("adapter")
     before, places = (tmp_path / "base/model.safetensors").read_bytes(), {"model": "disk"}
     base = tf.AutoModelForCausalLM.from_pretrained(
-        "base", device_map=places | {"lm_head": "cpu"}, offload_folder="first"
+        tmp_path / "base" if from_root else "base",
+        device_map=places | {"lm_head": "cpu"},
+        offload_folder="first",
     )
+    monkeypatch.chdir(tmp_path.anchor if from_root else tmp_path)
     with pytest.raises(InputError, match="would overwrite"):
-        PeftModel.from_pretrained(base, "adapter", offload_folder="second")
+        PeftModel.from_pretrained(base, tmp_path / "adapter", offload_folder=tmp_path / "second")
     assert (tmp_path / "base/model.safetensors").read_bytes() == before
 
 

@@ -133,6 +133,21 @@ def test_a_quantised_head_is_refused(load):
         get_peft_model(load(4, "roberta", llm_int8_skip_modules=[]), ab.SDLoraConfig())
 
 
+def test_a_new_head_that_bitsandbytes_cannot_run_is_refused_and_the_remedy_works(tmp_path):
+    tiny.base("roberta").roberta.save_pretrained(tmp_path)
+
+    def adapt(**options):
+        config = tf.BitsAndBytesConfig(load_in_4bit=True, **options)
+        base = tf.AutoModelForSequenceClassification.from_pretrained(
+            tmp_path, quantization_config=config
+        )
+        return get_peft_model(base, ab.SDLoraConfig())
+
+    with pytest.raises(InputError, match=r"llm_int8_skip_modules=\['classifier'\]"):
+        adapt()
+    assert logits(adapt(llm_int8_skip_modules=["classifier"]), "roberta").isfinite().all()
+
+
 def test_a_weight_that_bitsandbytes_has_repacked_is_read_rightly():
     from bitsandbytes.functional import _convert_weight_packed_for_cpu
     from bitsandbytes.nn import Linear4bit

@@ -9,7 +9,7 @@ from peft import PeftModel, get_peft_model
 from tokenizers import Tokenizer, models, pre_tokenizers
 from torch.testing import assert_close
 from transformers import PreTrainedTokenizerFast
-from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer, clone_chat_template
 
 import adapterbook as ab
 import tiny
@@ -91,6 +91,19 @@ def test_every_form_of_the_same_data_trains_alike_under_sft(method, tmp_path):
 def test_pfd_refuses_data_in_which_it_cannot_find_the_prompts(rows, options, remedy, tmp_path):
     with pytest.raises(InputError, match=remedy):
         sft("pfd", tmp_path, rows, **options)
+
+
+def test_a_template_that_adds_tokens_is_refused_and_the_remedy_works(tmp_path):
+    (source := tokenizer()).add_tokens(["<new>"])
+    source.save_pretrained(tmp_path)
+    args = SFTConfig(tmp_path, chat_template_path=str(tmp_path), **QUIET)
+    with pytest.raises(InputError, match="clone_chat_template"):
+        run(SFTTrainer, args, tiny.base("llama"), "lift", TURNS, peft_config=ab.LiftConfig())
+    base, *_ = clone_chat_template(tiny.base("llama"), tokenizer(), str(tmp_path))
+    config = ab.LiftConfig(modules_to_save=["embed_tokens", "lm_head"])
+    args = SFTConfig(tmp_path, **QUIET)
+    _, losses = run(SFTTrainer, args, base, "lift", TURNS, peft_config=config)
+    assert losses[-1] < losses[0]
 
 
 def dpo(model, method, folder, chat=False, **options):

@@ -39,8 +39,8 @@ def training_memory(
 
     Whatever trains is kept in float32, with its gradient and moments, so full fine-tuning has
     float32 weights at either precision. Activations are those of a LLaMA-like block on a padded
-    batch, with fused attention and no dropout. The allocator's slack and LIFT's earlier masks
-    (eight bytes for each entry that has left) are not counted.
+    batch, with fused attention and no dropout. The allocator's slack, images and LIFT's earlier
+    masks (eight bytes for each entry that has left) are not counted.
 
     Args:
         model: A decoder-only model's name on the hub, its folder, or its Transformers config.
@@ -81,13 +81,15 @@ def training_memory(
             f"Give a decoder-only model's name, folder or config. The cause: {cause}"
         ) from error
 
-    def shapes(names: Any) -> dict[str, torch.Size]:
-        found = find_targets(base, names)
+    def shapes(names: Any, default: tuple[str, ...] = ()) -> dict[str, torch.Size]:
+        found = find_targets(base, names, default)
         return {name: matrix(base.get_submodule(name)).shape for name in found}
 
     size, full = 4 if precision == "fp32" else 2, method == "full"
-    total, everything = sum(p.numel() for p in base.parameters()), shapes(["attention", "mlp"])
-    targets = shapes(target_modules) if target_modules or method in _CONFIGS else everything
+    total, config = sum(p.numel() for p in base.parameters()), config.get_text_config()
+    everything = {name: shape for name, shape in shapes("all-linear").items() if block_of(name)}
+    roles = ("query", "value") if method in _CONFIGS else ("attention", "mlp")
+    targets = shapes(target_modules or None, roles)
     r = r or (_CONFIGS[method].r if method in _CONFIGS else 128)
     counts = [_counts(method, r, tasks, *shape) for shape in targets.values()]
     trained, beside, rank = sum(c[0] for c in counts), sum(c[1] for c in counts), counts[0][2]
@@ -101,6 +103,9 @@ def training_memory(
     block = block_of(list(everything)[-1])
     inside = {name: shape for name, shape in everything.items() if block_of(name) == block}
     width, inner = config.hidden_size, max(map(max, inside.values()))
+    if experts := getattr(config, "num_experts_per_tok", None):  # each token passes so many
+        expert = getattr(config, "moe_intermediate_size", None) or config.intermediate_size
+        inner = max(inner, experts * expert)
     attention = 4 * width + length  # the query, key, value and output, and the mask
     values = attention + 3 * inner  # the gate before and after its activation, and "up"
     if full:

@@ -69,6 +69,18 @@ class AdapterConfig(PeftConfig):
         if self.format_version == 1:
             self.frozen_modules, self.format_version = [], ADAPTER_FORMAT
 
+    @property
+    def trainable_token_indices(self) -> None:
+        """LoRA's option, which TRL sets when its ``chat_template_path`` adds tokens."""
+
+    @trainable_token_indices.setter
+    def trainable_token_indices(self, _: Any) -> None:
+        raise InputError(
+            "These methods cannot train single tokens. Add the tokens first, with TRL's "
+            "clone_chat_template in place of chat_template_path, and give the config "
+            "modules_to_save=['embed_tokens', 'lm_head']."
+        )
+
     @classmethod
     def check_kwargs(cls, **saved: Any) -> dict[str, Any]:
         """Refuse a saved config that this version would misread."""
@@ -109,10 +121,11 @@ class Tuner(BaseTuner):
             )
         on_disk = "disk" in (getattr(model, "hf_device_map", None) or {}).values()
         folder = Path(name := getattr(model, "name_or_path", None) or "")
-        if on_disk and name and folder.is_dir() and not folder.is_absolute():
+        copy_at = folder.relative_to(folder.anchor)  # where PEFT writes its copy of those weights
+        if on_disk and name and folder.is_dir() and copy_at.resolve() == folder.resolve():
             raise InputError(
-                f"PEFT would overwrite the weights in {folder}, as it does to a model on disk that "
-                f"has a relative path. Load the base model from {folder.resolve()}."
+                f"PEFT would overwrite the weights in {folder}, since some stay on disk. Load the "
+                f"base model as {folder.resolve()}, in a working directory other than the root."
             )
         self.methods, self.probe = {}, []
         super().__init__(model, config, adapter_name, **options)
@@ -394,7 +407,9 @@ def check_unsharded(parameters: Iterable[Tensor]) -> None:
 def _check_unquantised(model: nn.Module, saved: list[str]) -> None:
     """Refuse quantised layers among the modules that an adapter keeps whole."""
     for name, layer in model.named_modules():
-        if is_quantised(layer) and any(f".{module}." in f".{name}." for module in saved):
+        # A new head is a layer of bitsandbytes too, though its weight was never packed.
+        packs = type(layer).__module__.startswith("bitsandbytes.")
+        if packs and any(f".{module}." in f".{name}." for module in saved):
             raise InputError(
                 f"{name} is quantised, so the adapter cannot keep a copy of it. Load the model "
                 f"with BitsAndBytesConfig(llm_int8_skip_modules={saved}), also at 4 bits."

@@ -46,7 +46,8 @@ def write_card(folder: Path, title: str, config: Any, mapping: Any, exported: bo
     )
     section, file = START + text.encode() + _END, folder / README
     card = file.read_bytes() if file.exists() else b"---\nlibrary_name: peft\n---\n"
-    if earlier := re.search(re.escape(START) + b".*?" + _END, card, re.DOTALL):
+    # A section that has lost its end mark is the person's own, and so is what follows it.
+    if earlier := re.search(START + b"((?!" + START + b").)*?" + _END, card, re.DOTALL):
         card = card.replace(earlier.group(), section)
     else:  # before PEFT's empty form, or after what a person wrote
         before, blank, after = card.partition(_BLANK_CARD)

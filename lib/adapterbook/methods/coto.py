@@ -103,6 +103,9 @@ class Gates(Driven):
             for (name, layer), on in zip(self.layers.items(), self.on.split(1), strict=True)
         ] + connect_checkpoints(self.model)
         vars(self.model)["coto_gates"] = self
+        # PEFT copies these tags into the model card. The class may have a list that all share.
+        tags = {"coto", *(getattr(self.model, "model_tags", None) or ())}
+        vars(self.model)["model_tags"] = sorted(tags)
 
     def parameters(self) -> list[nn.Parameter]:
         return [parameter for layer in self.layers.values() for parameter in layer.parameters()]

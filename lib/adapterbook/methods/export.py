@@ -61,6 +61,8 @@ def export_lora(model: nn.Module, path: str | os.PathLike[str], task: int | None
         raise InputError(f"{method.title} exports whole, and only PFD by task. Leave task out.")
     if method.fsdp_root is not None:
         raise InputError("FSDP has sharded this model. Save it, and export it in one process.")
+    if any(weight.is_meta for weight in method.parameters()):
+        raise InputError("A part of this adapter is offloaded. Load its base without offloading.")
     if method.head is not None:
         method.head.refresh()
     with _unmerged(model):
