@@ -111,16 +111,16 @@ def test_new_classes_join_the_old_ones_without_their_rows(method):
 
 
 def test_the_earlier_columns_are_read_again_and_the_earlier_folder_may_move():
-    for name, kinds in (("a.csv", (0, 1)), ("b.csv", (3, 4))):
+    for name, kinds, spelt in (("a.csv", (0, 3), "four"), ("b.csv", (3, 4), "FOUR.")):
         frame = pd.read_csv(table(name, kinds), dtype=str).rename(columns={"label": "team"})
-        frame.assign(label=["x", "y"] * 20).to_csv(name, index=False)
+        frame.replace("four", spelt).assign(label=["x", "y"] * 20).to_csv(name, index=False)
     smoke("a.csv", label_column="team", method="frozen")
     stopped = patch.object(flow.Job, "carry_out", side_effect=KeyboardInterrupt)
     with stopped, pytest.raises(KeyboardInterrupt):
         train("b.csv", "next", start="model", scale="smoke", method="frozen")
     Path("model").rename("moved")
     train("b.csv", "next", start="moved", scale="smoke", method="frozen")
-    assert json.loads(Path("next/labels.json").read_text()) == ["007", "=1+1", "five", "four"]
+    assert json.loads(Path("next/labels.json").read_text()) == ["=1+1", "four", "five"]
 
 
 def test_without_held_out_rows_only_the_head_changes():

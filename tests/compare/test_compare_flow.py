@@ -163,6 +163,7 @@ def test_users_text_stays_text_and_the_page_fetches_nothing(whole):
     assert all(label in "".join(texts) for label in (*LABELS, '=HYPERLINK("<b>").csv'))
     links = [found[name] for _, found in tags for name in ("src", "href") if name in found]
     assert len(links) == 7
+    assert all("Horizontal axis: " in found["alt"] for tag, found in tags if tag == "img")
     assert all(link.startswith("data:") for link in links)
     with (folder / "results.csv").open() as file:
         rows = list(csv.DictReader(file))

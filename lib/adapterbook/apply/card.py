@@ -40,6 +40,8 @@ before you copy the folder to anyone.{sketch}
 """
 _SKETCH = """ `sketch.safetensors` holds the mean and the spread of each
 class's features, which `--from` needs. The mean of one or two rows is close to their embeddings."""
+_OWN_TYPE = """, whose type must be registered. `import adapterbook` does that for the
+book's methods. For any other, first run the code that registers it"""
 _PEFT = """
 It is a PEFT adapter{needs}:
 
@@ -136,7 +138,7 @@ def _loading(kind: Kind, spec: Spec, files: dict[str, bytes]) -> str:
         )
         inputs = f"Each image was scaled and cropped at its centre to a square of {side} pixels."
     return _PEFT.format(
-        needs=", of a type that `import adapterbook` registers" if own else "",
+        needs=_OWN_TYPE if own else "",
         imports=imports + ("import adapterbook\n" if own else ""),
         auto=auto,
         labels=labels,

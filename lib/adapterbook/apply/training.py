@@ -20,7 +20,7 @@ from adapterbook.compare.result import SMOKE_WARNING, WEIGHTS, Comparison
 from adapterbook.data import scoring
 from adapterbook.data.cutting import sample, unseen
 from adapterbook.data.task import Task, read_split
-from adapterbook.data.user.values import fold
+from adapterbook.data.user.values import class_key
 from adapterbook.errors import InputError
 from adapterbook.runs import Record, RunsFailed
 from adapterbook.runs.files import damaged, joint_hash, layout
@@ -160,11 +160,11 @@ def _read_more(
 
 
 def _renumbered(task: Task, known: tuple[str, ...]) -> Task:
-    """Put a task's new classes after the known ones. Case and spacing make no class new."""
+    """Put a task's new classes after the known ones. Another spelling makes no class new."""
     if not task.labels:
         return task
-    spelt = {fold(label): label for label in known}
-    own = [spelt.get(fold(label), label) for label in task.labels]
+    spelt = {class_key(label): label for label in known}
+    own = [spelt.get(class_key(label), label) for label in task.labels]
     numbers = {label: at for at, label in enumerate(dict.fromkeys([*known, *own]))}
 
     def renumber(rows: Dataset) -> Dataset:

@@ -84,6 +84,11 @@ def _spelling(text: str) -> str:
     return "" if _SHEET_ERROR.fullmatch(text) else " ".join(text.split())
 
 
+def class_key(label: str) -> str:
+    """Reduce a label to what all spellings of its class share."""
+    return re.sub(r"(?<=\w\w)\.$", "", fold(label))
+
+
 def labels_of(cells: Iterable[Any]) -> tuple[list[str], dict[str, list[str]]]:
     """Give each cell its label (``""`` if it has none), and each label its other spellings."""
     texts = [text_of(cell) for cell in cells]
@@ -94,7 +99,7 @@ def labels_of(cells: Iterable[Any]) -> tuple[list[str], dict[str, list[str]]]:
         tidy |= {text: text for text in tidy if _WHOLE.fullmatch(text) and shared[tidy[text]] > 1}
     groups = defaultdict(list)
     for text in sorted(counts, key=lambda text: (counts[text], -len(text), text), reverse=True):
-        groups[re.sub(r"(?<=\w\w)\.$", "", fold(tidy[text]))].append(text)  # the commonest first
+        groups[class_key(tidy[text])].append(text)  # the commonest first
     labels = {text: tidy[group[0]] for group in groups.values() for text in group}
     merged = {
         label: sorted(set(group) - {label})
