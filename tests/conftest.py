@@ -6,6 +6,7 @@ import signal
 import sys
 from contextlib import suppress
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from unittest.mock import patch
 
 import pytest
@@ -15,6 +16,8 @@ with suppress(ImportError):  # the GPU tests run without it
     import submitit  # noqa: F401
 
 os.environ.update(HF_HUB_OFFLINE="1", MPLBACKEND="Agg")
+_ASSETS = TemporaryDirectory()
+os.environ["HF_ASSETS_CACHE"] = _ASSETS.name
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 for variable in ("ADAPTERBOOK_DATA", "ADAPTERBOOK_ROOT"):
     os.environ.pop(variable, None)

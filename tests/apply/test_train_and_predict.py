@@ -16,7 +16,8 @@ from PIL import Image
 from safetensors.torch import load_file
 
 from adapterbook import cli
-from adapterbook.apply import predict, predicting, train
+from adapterbook.apply import predict, predicting, train, training
+from adapterbook.apply.card import About
 from adapterbook.compare import compare, flow, plan
 from adapterbook.errors import InputError
 from adapterbook.runs import budget
@@ -52,6 +53,10 @@ def answers(folder, data, **options):
 
 def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def held_out(folder):
+    return training.held_out(About.read(Path(folder)))
 
 
 @pytest.fixture(autouse=True)
@@ -103,7 +108,7 @@ def test_new_classes_join_the_old_ones_without_their_rows(method):
     assert json.loads(Path("third/labels.json").read_text()) == ["007", "=1+1", *NAMES[2:]]
     found = answers("third", table("all.csv", range(5), seed=3))
     assert (found["prediction"] == found["label"]).mean() > 0.85
-    old = pd.concat(map(pd.read_parquet, Path("second/held-out").glob("*.parquet")))
+    old = pd.concat(map(pd.read_parquet, held_out("second").glob("*.parquet")))
     labels = json.loads(Path("third/labels.json").read_text())
     given = saved.predict("third", {"text": list(old["text"])})
     right = np.equal([labels.index(name) for name in given], old["label"])
@@ -123,9 +128,17 @@ def test_the_earlier_columns_are_read_again_and_the_earlier_folder_may_move():
     assert json.loads(Path("next/labels.json").read_text()) == ["=1+1", "four", "five"]
 
 
+def test_the_folder_holds_no_row_of_the_data():
+    smoke("data.csv", method="lora")
+    assert not list(Path("model").rglob("*.parquet"))
+    everything = b"".join(files("model").values())
+    assert not any(text.encode() in everything for text in pd.read_csv("data.csv")["note"])
+    assert Path.cwd() not in held_out("model").parents
+
+
 def test_without_held_out_rows_only_the_head_changes():
     smoke("data.csv", method="lora")
-    shutil.rmtree("model/held-out")
+    shutil.rmtree(held_out("model"))
     assert "earlier_now" not in smoke(table("more.csv", (3, 4)), "second", start="model")
     old, new = (load_file(f"{name}/adapter_model.safetensors") for name in ("model", "second"))
     changed = {name.split(".")[-2] for name in old if not torch.equal(old[name], new[name])}

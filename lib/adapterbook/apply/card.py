@@ -13,7 +13,7 @@ from adapterbook.runs.files import validated
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen
 
-FILE, HELD_OUT = "train.json", "held-out"
+FILE = "train.json"
 _CARD = """\
 ---
 {base}library_name: peft
@@ -34,11 +34,10 @@ adapterbook predict THIS_FOLDER DATA --out answers.csv
 {loading}
 ## Before you share it
 
-`{held_out}/` holds your validation rows, on which `adapterbook train --from` reports what this
-model keeps. Nothing trains on them, and `.gitignore` keeps them out of a repository. Delete them
-before you copy the folder to anyone.{sketch}
+This folder holds none of the rows that the model was trained or validated on.{sketch}
 """
-_SKETCH = """ `sketch.safetensors` holds the mean and the spread of each
+_SKETCH = """
+`sketch.safetensors` holds the mean and the spread of each
 class's features, which `--from` needs. The mean of one or two rows is close to their embeddings."""
 _OWN_TYPE = """, whose type must be registered. `import adapterbook` does that for the
 book's methods. For any other, first run the code that registers it"""
@@ -106,7 +105,6 @@ def card(about: About, spec: Spec, files: dict[str, bytes]) -> str:
         reads=" and ".join(f"`{column}`" for column in read),
         account="\n\n".join(about.account),
         loading=_loading(about.kind, spec, files) if "adapter_config.json" in files else "",
-        held_out=HELD_OUT,
         sketch=_SKETCH if "sketch.safetensors" in files else "",
     )
 

@@ -10,8 +10,9 @@ from typing import Any
 
 import pyarrow.parquet as pq
 from datasets import Dataset, concatenate_datasets
+from huggingface_hub import cached_assets_path
 
-from adapterbook.apply.card import FILE, HELD_OUT, About, card
+from adapterbook.apply.card import FILE, About, card
 from adapterbook.compare import arms, outputs, plan
 from adapterbook.compare.advice import complete, phrase, validation
 from adapterbook.compare.arms import BASELINE, FLOOR
@@ -19,19 +20,19 @@ from adapterbook.compare.flow import MINUTES, Job, outside
 from adapterbook.compare.result import SMOKE_WARNING, WEIGHTS, Comparison
 from adapterbook.data import scoring
 from adapterbook.data.cutting import sample, unseen
-from adapterbook.data.task import Task, read_split
+from adapterbook.data.task import Task, read_split, short_hash
 from adapterbook.data.user.values import class_key
 from adapterbook.errors import InputError
 from adapterbook.runs import Record, RunsFailed
-from adapterbook.runs.files import damaged, joint_hash, layout
+from adapterbook.runs.files import damaged, joint_hash, layout, write_whole
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.store import Store
 from adapterbook.runs.written import Written
 
 #: Holds the plan, the rows and the checkpoints until training ends.
 _WORK = ".unfinished"
-_WRITTEN = (*outputs.ADAPTER, FILE, HELD_OUT, "README.md")
-_MOST_HELD = 2000  # validation rows of a task that the folder keeps
+_WRITTEN = (*outputs.ADAPTER, FILE, "README.md")
+_MOST_HELD = 2000  # validation rows of a task that are kept
 
 
 def train(
@@ -79,7 +80,7 @@ def train(
         raise InputError(f"{chosen} is only for comparisons. Choose another --method.")
     methods = [FLOOR, chosen]
     if job.earlier and job.tasks[0].labels and not (held or method):
-        say(f"{start} has no {HELD_OUT} rows to show forgetting on, so only the head is refitted.")
+        say(f"The validation rows of {start} are not on this machine, so only its head changes.")
         methods = [FLOOR]
     request = job.request(list(dict.fromkeys(methods)), model, device)
     if job.earlier:
@@ -105,11 +106,16 @@ def train(
         held += [sample(task, None, None, _MOST_HELD, 0).validation for task in fresh]
         _write(folder, files, about, card(about, run.spec, files), held, say)
     shutil.rmtree(work, ignore_errors=True)
-    if (folder / HELD_OUT).exists():
-        say(f"{folder / HELD_OUT} keeps your validation rows, for --from. Do not share them.")
+    if (kept := held_out(about)).exists():
+        say(f"For --from, the validation rows are kept apart from the model, in {kept}.")
     for line in about.account:
         say(line)
     return about.scores
+
+
+def held_out(about: About) -> Path:
+    """Return where a model's validation rows lie. They stay out of its folder, which is shared."""
+    return cached_assets_path("adapterbook", "held-out") / short_hash(about.model_dump(mode="json"))
 
 
 def _check_free(folder: Path) -> None:
@@ -145,8 +151,8 @@ def _read_more(
             f"{data}. Name the same roles with the flags, or leave out --from."
         )
     tasks = job.tasks = [_renumbered(task, problem.labels) for task in job.tasks]
-    remedy = f"Restore it, or delete {folder / HELD_OUT}."
-    held = [read_split(path, remedy) for path in sorted(folder.glob(f"{HELD_OUT}/*.parquet"))]
+    remedy = f"Restore it, or delete {held_out(about)}."
+    held = [read_split(path, remedy) for path in sorted(held_out(about).glob("*.parquet"))]
     for task in tasks:  # a row that is trained on is no longer held out
         held = [rows for rows in (unseen(each, task.train) for each in held) if len(rows)]
     if problem.labels:
@@ -227,7 +233,7 @@ def _about(result: Comparison, name: str, run: Record, store: Store, held: list[
             f"earlier model scored {before:.1f}."
         )
     elif run.spec.start:
-        lines.append(f"What it keeps of the earlier model is not known, with no {HELD_OUT} rows.")
+        lines.append("What it keeps of the earlier model is not known, without that one's rows.")
     if result.plan.request.scale == "smoke":
         lines.append(SMOKE_WARNING)
     kind, request, columns = result.summary["task"], result.plan.request, result.plan.columns
@@ -254,13 +260,11 @@ def _write(
     run = json.loads(files["run.json"])
     del run["spec"]["data"]["folder"]  # neither place outlasts the training
     run["spec"].pop("start", None)
+    held_out(about).mkdir(mode=0o700, exist_ok=True)
+    for number, rows in enumerate(held, 1):
+        pq.write_table(rows.with_format("arrow")[:], file := io.BytesIO())
+        write_whole(held_out(about) / f"{number:03}.parquet", file.getvalue())
     with Written(folder, say) as written:
-        written.put(f"{HELD_OUT}/.gitignore", b"*\n")
-        if not (folder / ".gitignore").exists():  # an upload to the hub reads only this one
-            written.put(".gitignore", f"{HELD_OUT}/\n".encode())
-        for number, rows in enumerate(held, 1):
-            pq.write_table(rows.with_format("arrow")[:], file := io.BytesIO())
-            written.put(f"{HELD_OUT}/{number:03}.parquet", file.getvalue())
         for name, content in (files | {"run.json": json.dumps(run, indent=1).encode()}).items():
             written.put(name, content)
         written.put("README.md", text.encode(errors="replace"), stays=True)
