@@ -134,3 +134,12 @@ def test_the_book_holds_the_demonstration_so_that_nothing_is_trained_or_timed(tm
     )
     subprocess.run([sys.executable, "-c", program, tmp_path], cwd=CHECKOUT, check=True)
     assert not (tmp_path / "results").exists()
+
+
+def test_more_minutes_buy_seeds_before_large_images():
+    work = Workload("image_classification", [(210, 45, 45)], {}, 10, Shape())
+    methods = ("frozen", "lora", "coto", "lift", "adamss")
+    machine = Machine(dict.fromkeys(methods, Speed(1, 1.5e-3, 7e-4)), 2)
+    efforts = [work.fit(machine, 60 * minutes) for minutes in range(4, 200, 4)]
+    assert {effort.pixels for effort in efforts} >= {112, 224}
+    assert all(work.is_enough(effort) for effort in efforts if effort.pixels > 112)

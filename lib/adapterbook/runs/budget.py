@@ -205,6 +205,10 @@ class Workload:
                 rows, scored = whole.rows if writes else min(count, whole.rows), max(count // 3, 20)
                 effort = self._topmost(effort.but(rows=rows, scored=min(scored, whole.scored)))
             plenty = count >= max(500, 10 * self.classes) and tokens <= _SIZES[-2][0]
+            # Large images come after enough steps and seeds, or more minutes would buy only pixels.
+            ample = self.suited(effort.but(steps=self.steps(effort), seeds=3))
+            if (effort.pixels or 0) > _SIZES[-2][1] and self.seconds(ample, machine) > seconds:
+                continue
             if plenty or (count == most and leaves_time(effort)):
                 break
         return effort
