@@ -37,6 +37,12 @@ def test_the_card_names_the_method_and_its_code_loads_the_adapter(method, kind, 
     assert_close(tiny.logits(loaded, kind), tiny.logits(model, kind))
 
 
+def test_the_card_loads_the_class_that_was_trained_whatever_the_task_type(tmp_path):
+    config = ab.SDLoraConfig(task_type="SEQ_CLS")  # which is how PEFT saves an image model's head
+    get_peft_model(base := from_disk("vit", tmp_path), config).save_pretrained(tmp_path)
+    assert type(loaded_by_card(tmp_path)[0].get_base_model()) is type(base)
+
+
 def test_an_exports_card_needs_no_adapterbook_and_leaves_a_users_readme_alone(tmp_path):
     model = tiny.disturb(get_peft_model(from_disk("vit", tmp_path), ab.SDLoraConfig()))
     ab.export_lora(model, tmp_path / "out")

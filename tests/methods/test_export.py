@@ -130,7 +130,8 @@ def test_what_the_checkpoint_holds_is_not(dtype, tmp_path):
     tiny.base("llama").save_pretrained(tmp_path / "base")
     base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", dtype=dtype)
     ab.export_lora(get_peft_model(base, CONFIGS["sd_lora"]()), tmp_path / "out")
-    assert sorted(files(tmp_path / "out")) == ["adapter_config.json", "adapter_model.safetensors"]
+    written = {"README.md", "adapter_config.json", "adapter_model.safetensors"}
+    assert set(files(tmp_path / "out")) == written
     assert all(".lora_" in key for key in load_file(tmp_path / "out/adapter_model.safetensors"))
 
 
@@ -247,9 +248,17 @@ def test_a_full_disk_leaves_the_earlier_export(tmp_path, monkeypatch):
     assert files(tmp_path) == before
 
 
-def test_dequantised_layers_count_as_the_base_model(tmp_path):
-    tiny.base("llama").save_pretrained(tmp_path / "base")
+def test_dequantised_layers_count_as_the_base_model_also_outside_its_blocks(tmp_path):
+    size = {"hidden_size": 16, "ffn_dim": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = tf.OPTConfig(vocab_size=40, word_embed_proj_dim=8, **size)  # so it projects in and out
+    tf.OPTForCausalLM(config).save_pretrained(tmp_path / "base")
     four_bits = tf.BitsAndBytesConfig(load_in_4bit=True)
     base = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "base", quantization_config=four_bits)
-    ab.export_lora(get_peft_model(base.dequantize(), ab.SDLoraConfig()), tmp_path)
-    assert all(".lora_" in key for key in load_file(tmp_path / "adapter_model.safetensors"))
+    (model := get_peft_model(base.dequantize(), ab.SDLoraConfig())).save_pretrained(
+        tmp_path / "own"
+    )
+    ab.export_lora(model, tmp_path / "lora")
+    for folder, mark in (("own", ".ab_update."), ("lora", ".lora_")):
+        assert all(
+            mark in key for key in load_file(tmp_path / folder / "adapter_model.safetensors")
+        )

@@ -60,6 +60,8 @@ class AdapterConfig(PeftConfig):
     frozen_modules: list[str] | None = None
     format_version: Count = ADAPTER_FORMAT
     key: ClassVar[str]
+    #: For the model card, since a task's Auto class may load another model. It is not saved.
+    base_class = "transformers", "AutoModel"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -94,7 +96,7 @@ class AdapterConfig(PeftConfig):
         """Write the config, and the model card beside it."""
         super().save_pretrained(save_directory, **kwargs)
         title = mapping.PEFT_TYPE_TO_TUNER_MAPPING[self.key].method_type.title
-        write_card(Path(save_directory), title, self, kwargs.get("auto_mapping_dict"))
+        write_card(Path(save_directory), title, self)
 
     @classmethod
     def from_pretrained(cls, path: Any, subfolder: str | None = None, **kwargs: Any) -> Any:
@@ -154,6 +156,7 @@ class Tuner(BaseTuner):
         twin = next((name for name, m in self.methods.items() if m.config is given), None)
         # Work on a copy, so that one config can serve several models.
         config = self.peft_config[adapter_name] = copy.deepcopy(given)
+        config.base_class = type(model).__module__, type(model).__name__
         heads = find_heads(model)
         if config.frozen_modules is None:
             config.frozen_modules = drawn_layers(model, [*heads, *(config.modules_to_save or ())])

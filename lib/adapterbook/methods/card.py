@@ -4,8 +4,6 @@ import re
 from pathlib import Path
 from typing import Any
 
-from peft.auto import MODEL_TYPE_TO_PEFT_MODEL_MAPPING
-
 README = "README.md"
 START, _END = b"<!-- adapterbook: this section is written anew at each save -->", b"<!-- end -->"
 _BLANK_CARD = b"# Model Card for Model ID"
@@ -25,21 +23,15 @@ model = PeftModel.from_pretrained(base, "path/to/this/folder")
 """
 
 
-def write_card(folder: Path, title: str, config: Any, mapping: Any, exported: bool = False) -> None:
-    """Add the section to a folder's model card, or replace it there, and keep all other text.
-
-    ``mapping`` is PEFT's ``auto_mapping``, which names the base model's class if no task does.
-    """
+def write_card(folder: Path, title: str, config: Any, exported: bool = False) -> None:
+    """Add the section to a folder's model card, or replace it there, and keep all other text."""
     heading, register = f"{title} adapter", "import adapterbook  # makes the method known to PEFT\n"
     summary = f"This is an adapter of the method {title}, and needs the package adapterbook."
     if exported:
         heading, register = "LoRA adapter", ""
         summary = f"This plain LoRA was trained with {title}, and exported by adapterbook."
-    library, kind = "transformers", "AutoModel"
-    if mapping:
-        library, kind = mapping["parent_library"], mapping["base_model_class"]
-    elif config.task_type not in (None, "FEATURE_EXTRACTION"):
-        kind = MODEL_TYPE_TO_PEFT_MODEL_MAPPING[config.task_type].__name__.replace("Peft", "Auto")
+    module, kind = config.base_class
+    library = "transformers" if module.startswith("transformers.") else module
     base = config.base_model_name_or_path or "path/to/the/base/model"
     text = _TEXT.format(
         heading=heading, summary=summary, register=register, library=library, kind=kind, base=base

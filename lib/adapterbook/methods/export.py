@@ -70,7 +70,7 @@ def export_lora(model: nn.Module, path: str | os.PathLike[str], task: int | None
     try:
         _write(Path(path), config, tensors, _class_names(method.model))
         if not (card := Path(path, README)).exists() or START in card.read_bytes():
-            write_card(Path(path), method.title, config, config.auto_mapping, exported=True)
+            write_card(Path(path), method.title, method.config, exported=True)
     except (OSError, SafetensorError) as error:
         raise InputError(f"Cannot export to {path} ({error}). Name another folder.") from error
 

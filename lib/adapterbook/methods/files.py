@@ -155,6 +155,14 @@ def is_loaded(module: nn.Module) -> bool:
     return any(hasattr(weight, _LOADED) for weight in module.parameters())
 
 
+def _dequantised(model: nn.Module) -> set[int]:
+    """Return the ids of the weights that ``dequantize`` has made. Their layers have no marks."""
+    if getattr(model, "is_quantized", None) is not False:
+        return set()
+    layers = (m for m in plain_modules(model).values() if m is not output_layer(model))
+    return {id(m.weight) for m in layers if isinstance(m, nn.Linear) and not hasattr(m, _LOADED)}
+
+
 def drawn_weights(model: nn.Module, saved: Iterable[str]) -> dict[str, nn.Parameter]:
     """Return the weights around the blocks, and outside ``saved``, that each load draws at random.
 
@@ -163,11 +171,12 @@ def drawn_weights(model: nn.Module, saved: Iterable[str]) -> dict[str, nn.Parame
     # A copy of a model has lost the marks, so its pooler is saved in any case.
     marked, from_disk = is_loaded(model), bool(getattr(model, "name_or_path", None))
     elsewhere, found = (*saved, "modules_to_save", "ab_update", "base_layer"), {}
+    dequantised = _dequantised(model)
     for path, weight in model.named_parameters():
         name = path.replace(".original_module.", ".")
         drawn = not hasattr(weight, _LOADED) if marked else from_disk and "pooler" in name
         is_elsewhere = any(f".{part}." in f".{name}" for part in elsewhere)
-        if drawn and not (is_elsewhere or block_of(name)):
+        if drawn and not (is_elsewhere or block_of(name) or id(weight) in dequantised):
             found[name] = weight
     return found
 
@@ -219,9 +228,7 @@ def _unsaved(model: Any, parameters: Iterable[nn.Parameter]) -> set[int]:
         configs = (type(model.config).from_pretrained(folder), model.config)
         before, now = (getattr(c.get_text_config(), "vocab_size", None) for c in configs)
         return embeddings if before != now else set()
-    if getattr(model, "is_quantized", None) is False:  # dequantised, into layers that have no marks
-        in_blocks = {id(p) for name, p in model.named_parameters() if block_of(name)}
-        parameters = [p for p in parameters if id(p) not in in_blocks]
+    dequantised = _dequantised(model)
     stored: list[Tensor] = []
     for file in files:
         with _reading(file, OSError):
@@ -232,7 +239,7 @@ def _unsaved(model: Any, parameters: Iterable[nn.Parameter]) -> set[int]:
         # Transformers renames tensors, so they are found by value.
         if (id(p) in embeddings or not getattr(p, _LOADED, False))
         and p.is_floating_point()
-        and not (p.is_meta or hasattr(p, "quant_state"))
+        and not (p.is_meta or hasattr(p, "quant_state") or id(p) in dequantised)
         and not any(_same(p.detach(), tensor) for tensor in stored)
     }
 
