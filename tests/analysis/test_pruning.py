@@ -96,5 +96,5 @@ def test_sparsity_zeroes_the_smallest_entries_of_each_tensor(stock, sparsity):
 
 def test_a_part_of_a_fused_layer_is_refused(stock):
     config = stock.config(target_modules=["c_attn"], fan_in_fan_out=True)
-    with pytest.raises(InputError, match="fuses query, key and value"):
+    with pytest.raises(InputError, match="fuses it with other projections"):
         ab.prune(stock.load(config, base=tiny.base("gpt2")), "query")
