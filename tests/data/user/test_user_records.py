@@ -37,6 +37,12 @@ def test_tags_written_as_text_are_asked_about(read):
         read(lambda i: {"text": f"in w{i}", "pos": str(["ADP", f"X{i}"])}, label_column="pos")
 
 
+@pytest.mark.parametrize("form", ["X=(({}.0-14.0)/4.0)", "{}.5 * 3", "x={}.5"])
+def test_a_formula_is_written_and_is_no_amount(read, form):
+    found = read(lambda i: {"prompt": f"what is sum {i}", "completion": form.format(i)})
+    assert found["task"] == "generation"
+
+
 def test_a_list_of_one_label_is_that_label(read):
     summary = read(lambda i: {"text": f"words on {i}", "labels": ["ab"[i % 2]]})
     assert summary["labels"] == {"a": 10, "b": 10}

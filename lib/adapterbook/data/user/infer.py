@@ -249,7 +249,8 @@ def _kind_of(label: Column) -> str | None:
         if label.repeats and label.distinct <= most:
             return "text_classification"
         are_amounts = are_figures and label.share(r".*(\d[.,]\d|[$€£¥₹%]).*") > 0.5
-        return None if are_amounts else "generation"
+        are_formulas = label.share(r".*(=|[\d)] ?[-+*/] ?[\d(]).*") > 0.5
+        return None if are_amounts and not are_formulas else "generation"
     if label.is_numeric or are_figures:
         if label.share(r"0\d+"):  # codes, such as 007
             return "text_classification"
