@@ -27,11 +27,12 @@ _PRODUCTS = {
 
 def products(spec: Spec) -> AbstractContextManager[object]:
     """Return the context in which a spec's model is to compute."""
-    half = any(run.precision == "bf16" for run in (spec, *spec.runs))
+    if not any(run.precision == "bf16" for run in (spec, *spec.runs)):
+        return nullcontext()
     if spec.device == "cuda":
-        native = not half or torch.cuda.is_bf16_supported(including_emulation=False)
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
     else:
-        native = not half or spec.device == "mps" or has_bf16("cpu")
+        native = spec.device == "mps" or has_bf16("cpu")
     return nullcontext() if native else RoundedProducts()
 
 

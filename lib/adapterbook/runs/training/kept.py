@@ -60,14 +60,16 @@ def clear() -> None:
 
 def base(seed: int, name: str, *arguments: Any) -> Base:
     """Do as :func:`.load_base`, whose random weights come from ``seed``. The model is a copy."""
+    if not active():
+        return load_base(name, *arguments)
     files = [path for some in inputs.model_files(Path(name)) for path in some]
     key = Base, seed, name, inputs.stamp(files), *arguments
     for other in [each for each, (thing, _) in _things.items() if isinstance(thing, _Loaded)]:
-        if other != key and active():  # one model is enough, since a queue runs seed by seed
+        if other != key:  # one model is enough, since a queue runs seed by seed
             del _things[other]
     loaded = get(key, lambda: _Loaded(load_base(name, *arguments), torch.get_rng_state()), _weights)
     torch.set_rng_state(loaded.random)
-    if not active() or key not in _things:
+    if key not in _things:  # it is too large to keep
         return loaded.base
     model = copy.deepcopy(original := loaded.base.model)
     for new, old in zip(model.parameters(), original.parameters(), strict=True):
