@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import transformers as tf
-from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
+from accelerate import Accelerator, FullyShardedDataParallelPlugin, PartialState
 from accelerate.state import AcceleratorState
 from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -18,6 +18,7 @@ import adapterbook as ab
 import tiny
 from adapterbook.errors import InputError
 from adapterbook.methods.weights import is_sharded
+from fsdp_on_cpus import shard_on_cpus
 from warm import run_on_two_ranks
 
 STEPS, SAVED = 4, 2
@@ -165,16 +166,6 @@ def test_what_cannot_work_is_refused(folder):
     late, merging = (folder / "refusals").read_text().splitlines()
     assert "before its prepare" in late
     assert "merge it in one process" in merging
-
-
-def shard_on_cpus(self, *args, fsdp_plugin=None, init=AcceleratorState.__init__, **options):
-    """Set what Accelerate sets for FSDP on GPUs alone. All that follows is its own code."""
-    init(self, *args, fsdp_plugin=fsdp_plugin, **options)
-    if fsdp_plugin is not None:
-        self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        self.fsdp_plugin = fsdp_plugin
-        if self.mixed_precision != "no":
-            fsdp_plugin.set_mixed_precision(self.mixed_precision)
 
 
 if __name__ == "__main__":

@@ -7,13 +7,13 @@ from unittest.mock import patch
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import DistributedType, PartialState
 from accelerate.state import AcceleratorState
 from safetensors.torch import load_file
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from adapterbook.runs.record import Outcome
 from adapterbook.runs.training import loop, saved, score, sharding, train
+from fsdp_on_cpus import shard_on_cpus
 from training_specs import make, weights
 from warm import run_on_two_ranks
 
@@ -39,14 +39,6 @@ def stop_halfway(spec, workdir):
 
     with patch.object(saved, "INTERVAL", 0.0), pytest.raises(Stop):
         train(spec, workdir, stop)
-
-
-def shard_on_cpus(self, *args, fsdp_plugin=None, init=AcceleratorState.__init__, **options):
-    """Set what Accelerate sets for FSDP on GPUs alone. All that follows is its own code."""
-    init(self, *args, fsdp_plugin=fsdp_plugin, **options)
-    if fsdp_plugin is not None:
-        self.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        self.fsdp_plugin = fsdp_plugin
 
 
 def watched(learner, examples, on_step, **options):
