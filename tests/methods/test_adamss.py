@@ -74,6 +74,16 @@ def test_B_starts_at_the_top_eigenvectors_unless_it_is_random():
     assert layer(init="random")[1].B.std().item() == pytest.approx(1, abs=0.2)
 
 
+def test_the_unit_control_differs_from_the_orthogonal_start_only_in_direction():
+    ours, unit, gaussian = (layer(init=init)[1] for init in ("orthogonal", "random_unit", "random"))
+    assert torch.equal(ours.groups, unit.groups)
+    for (_, B, _, _), (_, control, _, _), (_, drawn, _, _) in zip(
+        *map(subspaces, (ours, unit, gaussian)), strict=True
+    ):
+        assert_close(control.norm(dim=1), B.norm(dim=1))
+        assert_close(control * drawn.norm(dim=1, keepdim=True), drawn)
+
+
 @pytest.mark.parametrize("power", [2, 4])
 def test_the_representation_and_its_laplacian(power):
     weight = torch.randn(30, 20, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

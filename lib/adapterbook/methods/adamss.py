@@ -47,7 +47,8 @@ class AdaMSSConfig(AdapterConfig):
             ``"random"`` is a control.
         basis_rank: How many singular directions the update reads its input through.
         basis: One basis a layer, as in the authors' code, or one a subspace, as in the paper.
-        init: How each :math:`B_k` starts.
+        init: How each :math:`B_k` starts. The two controls are Gaussian: ``"random"`` as in the
+            authors' code, and ``"random_unit"`` with rows as long as the orthogonal ones.
         allocation: Which subspaces keep training. ``None`` freezes none: AdaMSS-base.
         target_subspaces: How many still train at the end, over all layers; by default a quarter.
         freeze_start: The share of the run after which the budget starts to fall.
@@ -66,7 +67,7 @@ class AdaMSSConfig(AdapterConfig):
     segmentation: Literal["spectral", "kmeans", "random"] = "spectral"
     basis_rank: Count = 100
     basis: Literal["shared", "per_subspace"] = "shared"
-    init: Literal["orthogonal", "random"] = "orthogonal"
+    init: Literal["orthogonal", "random", "random_unit"] = "orthogonal"
     allocation: Literal["importance", "random", "l1"] | None = "importance"
     target_subspaces: Count | None = None
     freeze_start: Share = 0.05
@@ -207,9 +208,9 @@ class AdaMSSUpdate(Update):
                 down = torch.linalg.qr((own_left * own_values).T @ rows @ rows.T).Q.T
                 rotations.append(F.pad(rotation, (0, 0, 0, len(basis) - len(rotation))))
             down = down[: config.r]
-            if config.init == "random":
+            if config.init != "orthogonal":
                 down = torch.randn(down.shape, generator=stream).to(down)
-            downs.append(down)
+            downs.append(F.normalize(down, dim=1) if config.init == "random_unit" else down)
         self.basis, self.groups = basis.contiguous().clone(), groups.int()
         self.ranks, self.widths = (groups.new_tensor([d.shape[i] for d in downs]) for i in (0, 1))
         self.rotations = torch.stack(rotations) if rotations else self.rotations
