@@ -14,7 +14,7 @@ from adapterbook.errors import InputError
 from adapterbook.runs.training import models, predict, saved, score, train
 from adapterbook.runs.training.encoding import Images
 from adapterbook.runs.training.models import load_base
-from training_specs import make
+from training_specs import make, weights
 
 
 @pytest.fixture
@@ -102,3 +102,25 @@ def test_a_damaged_or_newer_folder_is_named(tmp_path):
         score(adapter)
     with pytest.raises(InputError, match=r"run\.json is missing"):
         score(tmp_path)
+
+
+def test_a_cut_model_keeps_its_first_blocks_and_reopens_cut(tmp_path):
+    whole = load_base("tiny/vit", "image_classification", ("a", "b")).model
+    whole.save_pretrained(tmp_path / "vit")
+    (tmp_path / "vit" / "preprocessor_config.json").write_text('{"size": 16}')
+    spec = make("vit", split="test", blocks=1).but(model=str(tmp_path / "vit"))
+    outcome = train(spec, tmp_path / "cut")
+    assert {
+        name.split(".layers.")[1][0] for name in weights(tmp_path / "cut") if "lora" in name
+    } == {"0"}
+    assert score(tmp_path / "cut" / "adapter") == outcome.metrics["test"]
+
+    cut = load_base(spec.model, "image_classification", ("a", "b"), blocks=1).model.state_dict()
+    assert len(cut) < len(whole.state_dict())
+    assert all(torch.equal(weight, whole.state_dict()[name]) for name, weight in cut.items())
+
+
+@pytest.mark.parametrize(("model", "cause"), [("vit", "has only"), ("t5", "not one stack")])
+def test_a_model_that_cannot_be_cut_there_is_refused(tmp_path, model, cause):
+    with pytest.raises(InputError, match=cause):
+        train(make(model, blocks=99), tmp_path)

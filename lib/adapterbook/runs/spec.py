@@ -165,6 +165,8 @@ class Training(Frozen):
     checkpointing: bool = False
     #: Whether the pretrained model keeps its own dropout, which slows a run of one epoch.
     dropout: bool = True
+    #: Cut the model off after this many blocks. Its adapter then suits only a model so cut.
+    blocks: PositiveInt | None = Field(default=None, exclude_if=lambda value: value is None)
     #: With ``means``, a task ends by setting its classes' head rows to their unit mean features.
     #: With ``fixed``, they are set so from the frozen model before training, and never change.
     #: With ``prompts``, CLIP's text tower reads ``prompt``, with each class's name for the braces.

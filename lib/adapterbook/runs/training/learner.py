@@ -162,7 +162,8 @@ class Learner(ABC):
         training, problem = self.spec.training, self.problem
         first = problem.labels[: problem.classes[0]] if problem.classes else ()
         prompt = training.prompt if training.head == "prompts" else None
-        spec, arguments = self.spec, (self.spec.model, self.kind, first, dtype, revision, prompt)
+        spec = self.spec
+        arguments = spec.model, self.kind, first, dtype, revision, prompt, training.blocks
         base = kept.base(spec.seed, *arguments)
         nudge = spec.nudge and (spec.nudge, spec.seed)
         self._source = base.revision, *arguments, nudge, spec.precision, spec.device

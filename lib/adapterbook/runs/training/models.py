@@ -68,14 +68,16 @@ def load_base(
     dtype: torch.dtype = torch.float32,
     revision: str | None = None,
     prompt: str | None = None,
+    blocks: int | None = None,
 ) -> Base:
     """Load a model for a kind of task, with an untrained head for ``labels`` where it needs one.
 
     With a ``prompt``, the model is CLIP, and has no head but a prompt for each label.
+    With ``blocks``, it ends after that many.
     """
     prompts = [prompt.replace("{}", label.replace("_", " ")) for label in labels] if prompt else []
     if name.startswith(TINY) and not Path(name).is_dir():
-        config = _with_head(tiny_config(name), kind, labels)
+        config = _cut(_with_head(tiny_config(name), kind, labels), blocks)
         model = tiny_model(_auto_class(name, config, kind, prompts), config).to(dtype).eval()
         if prompts:
             model.set_prompts(tiny_tokenizer(name), prompts)
@@ -89,7 +91,7 @@ def load_base(
             raise InputError(f"{name} is quantised, which is not supported. Use its original.")
         model, report = _auto_class(name, config, kind, prompts).from_pretrained(
             name,
-            config=config,
+            config=_cut(config, blocks),
             dtype=dtype,
             use_safetensors=True,
             ignore_mismatched_sizes=kind != "generation",
@@ -190,6 +192,16 @@ def _with_head(config: Any, kind: Kind, labels: tuple[str, ...]) -> Any:
     if kind != "generation":
         name_classes(config, labels or ("value",))
         config.problem_type = "single_label_classification" if labels else "regression"
+    return config
+
+
+def _cut(config: Any, blocks: int | None) -> Any:
+    if blocks:
+        depth = 0 if config.is_encoder_decoder else getattr(config, "num_hidden_layers", 0)
+        if blocks > depth:
+            has = f"has only {depth}" if depth else "is not one stack of blocks"
+            raise InputError(f"blocks is {blocks}, but this model {has}. Leave it out.")
+        config.num_hidden_layers = blocks
     return config
 
 

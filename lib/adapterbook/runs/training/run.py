@@ -66,6 +66,7 @@ class _Run:
         self.learner = learner = saved.started(spec, Problem.of(self.tasks))
         if learner.probe and not spec.start:
             same = spec.model_dump(include={"model", "data", "device", "precision", "nudge"})
+            same |= spec.training.model_dump(include={"blocks"})
             name = short_hash([same, self.data["split_hash"], learner.revision])
             learner.probe.shared = workdir.parent / "probes" / f"{name}.safetensors"
         identity = f"{spec.key} {self.data['fingerprint']} {learner.revision}"
