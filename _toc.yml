@@ -31,6 +31,7 @@ parts:
       - file: notebooks/adamss/glue
       - file: notebooks/adamss/mathematics
       - file: notebooks/adamss/ablations
+      - file: notebooks/adamss/clusters
       - file: notebooks/adamss/cost
   - caption: SD-LoRA
     chapters:

@@ -1,15 +1,17 @@
 """Scores over several tasks, set against the number of values that were trained."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import seaborn as sns
 from matplotlib.axes import Axes
 
 from adapterbook import report
-from adapterbook.report.tables import mean_by
+from adapterbook.report.tables import Runs, mean_by
 from adapterbook.runs import Record
+from adapterbook.runs.tuning import Tuning
 
 _MARKERS = "osD^v"
 
@@ -19,6 +21,37 @@ def mean_size(record: Record) -> float:
     peak = record.outcome.sizes.get("trainable", np.nan)
     logged = record.outcome.curves.get("adapterbook/active_values") or [peak]
     return float(np.mean([peak, *logged[:-1]]))  # type: ignore[index, misc]
+
+
+def adapter_bytes(frame: pd.DataFrame) -> pd.Series:
+    """Return what each run stores, less its head, which is in float32."""
+    return frame["stored_bytes"] - 4 * frame["head"]
+
+
+def ranks(labels: Iterable[str]) -> list[str]:
+    """Pick out the labels of LoRA's ranks."""
+    return [label for label in labels if label.startswith("LoRA, rank ")]
+
+
+def best_lora(trials: Mapping[str, Tuning] | Mapping[str, Sequence[Record]]) -> str:
+    """Name the rank with the lowest validation loss: at its tuned rate, or in its first pilot."""
+
+    def loss(label: str) -> float:
+        own = trials[label]
+        record = own.best if isinstance(own, Tuning) else own[0]
+        return report.found(record, "validation_loss") if record.finished else np.inf
+
+    return min(ranks(trials), key=loss)
+
+
+def show(runs: Runs, floor: Mapping[str, Sequence[Record]]) -> pd.DataFrame:
+    """Draw every seed's score beside the frozen model's, and return the table."""
+    levels = {"frozen": floor["frozen"][0].score}
+    report.dots(report.results(runs), levels=levels, xlabel="Test accuracy")
+    plt.show()
+    shown = report.summary(runs).drop(columns=["floor", "stored kB"])
+    shown["mean size"] = report.means(report.table(runs, value=mean_size), form=",.0f")["value"]
+    return shown.join(shown.pop("each seed"))
 
 
 def scores(tasks: Mapping[str, Mapping[str, Sequence[Record]]]) -> pd.DataFrame:
@@ -42,9 +75,9 @@ def table(frame: pd.DataFrame) -> pd.DataFrame:
 def sizes(frame: pd.DataFrame) -> pd.DataFrame:
     """Tabulate each label's peak and mean trained values, its stored size, and its rates."""
     frame = frame.assign(peak=frame["trainable"], mean=frame["mean_size"])
-    frame["stored kB"] = frame["stored_bytes"] / 1e3
+    frame["adapter kB"] = adapter_bytes(frame) / 1e3
     rates = frame["lr"].map("{:g}".format).groupby(frame["label"], sort=False).unique()
-    shown = report.means(frame, ["peak", "mean", "stored kB"], form=",.0f")
+    shown = report.means(frame, ["peak", "mean", "adapter kB"], form=",.0f")
     return shown.assign(rates=rates.map(", ".join).tolist())
 
 
@@ -87,3 +120,11 @@ def theirs(name: str, model: str) -> pd.DataFrame:
     wide = wide.rename_axis(index=None, columns=f"Published, {model}")
     shown = wide.map(lambda value: format(value, ",.0f" if value > 100 else ".1f"), "ignore")
     return shown.fillna("-")
+
+
+def their_grid(name: str) -> pd.DataFrame:
+    """Return one of AdaMSS's tables that varies two settings."""
+    rows = report.published("adamss", name)
+    row, column = (rows["setting"].str.split(";").str[at] for at in (0, 1))
+    wide = rows.assign(row=row, column=column).pivot_table("value", "row", "column", sort=False)
+    return wide.rename_axis(index=None, columns=name)
