@@ -74,3 +74,18 @@ def trained(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(fake_train.__file__).parent), prepend=os.pathsep)
     monkeypatch.setitem(sys.modules, "adapterbook.runs.training", fake_train)
     return lambda: [(key, int(pid)) for key, pid in map(str.split, log.read_text().splitlines())]
+
+
+@pytest.fixture
+def shown(monkeypatch):
+    """Collect what is displayed, as the one cell of a notebook."""
+    import nbformat
+
+    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()])
+    (cell,) = notebook.cells
+
+    def display(data, raw, metadata=None):
+        cell.outputs.append(nbformat.from_dict({"data": data, "metadata": metadata or {}}))
+
+    monkeypatch.setattr("IPython.display.display", display)
+    return notebook

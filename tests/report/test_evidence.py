@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-import nbformat
 import numpy as np
 import pytest
 from scipy import stats
@@ -94,19 +93,6 @@ def pilots(**options):
     return runs((1000, 1001), "validation", **options)
 
 
-@pytest.fixture
-def shown(monkeypatch):
-    """Collect what is displayed, as the one cell of a notebook."""
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell()])
-    (cell,) = notebook.cells
-
-    def display(data, raw, metadata=None):
-        cell.outputs.append(nbformat.from_dict({"data": data, "metadata": metadata or {}}))
-
-    monkeypatch.setattr("IPython.display.display", display)
-    return notebook
-
-
 def table(notebook):
     return {row["id"]: row for row in verdicts.read({Path("a.ipynb"): notebook})}
 
@@ -158,7 +144,7 @@ def test_an_arm_under_its_floor_gives_no_verdict(shown):
     found = table(shown)
     assert (
         found["coto.merging"]["reason"]
-        == "One arm scores 4.0, under the 10.0 of the majority answer."
+        == "The weaker side scores 4.0, under the 10.0 of the majority answer."
     )
     assert "75.5 of the frozen model" in found["coto.pruning"]["reason"]
     assert (found["coto.pruning"]["verdict"], found["coto.pruning"]["effect"]) == (

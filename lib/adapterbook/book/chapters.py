@@ -153,11 +153,8 @@ def _execute(
     stored.drop_injected(notebook)
     known = stored.parameter_names(notebook)
     chosen = {name: value for name, value in parameters.items() if name in known}
-    trains = any(
-        re.search(r"Lab(\.of)?\(", c.source) for c in notebook.cells if c.cell_type == "code"
-    )
     for name in ("scale", *BOOKKEEPING):
-        if trains and name in parameters and name not in known:
+        if stored.trains(notebook) and name in parameters and name not in known:
             raise InputError(f"The parameters cell of {path} has no {name}. Add it there.")
 
     error: Exception | None = None
@@ -202,6 +199,7 @@ def _execute(
     if not shown:
         stored.drop_injected(notebook)
     stored.clean(notebook)
+    stored.note_records(notebook, asked)
     return Execution(notebook, asked, missing, error)
 
 

@@ -1,8 +1,9 @@
 """Notebooks as they are stored: found by name, cleaned after a run, and checked."""
 
+import ast
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -85,10 +86,48 @@ def outputs(notebook: NotebookNode) -> Iterator[NotebookNode]:
         yield from cell.get("outputs", ())
 
 
+def note(output: NotebookNode) -> dict[str, Any]:
+    """Return what the library noted in one output."""
+    found: dict[str, Any] = output.get("metadata", {}).get("adapterbook", {})
+    return found
+
+
 def marks(notebook: NotebookNode, kind: str) -> list[Any]:
     """List what the library noted in a notebook's outputs: its ``scale``, or each ``claim``."""
-    notes = (output.get("metadata", {}).get("adapterbook", {}) for output in outputs(notebook))
-    return [note[kind] for note in notes if kind in note]
+    return [each[kind] for each in map(note, outputs(notebook)) if kind in each]
+
+
+def trains(notebook: NotebookNode) -> bool:
+    """Say whether a notebook opens a ``Lab``."""
+    code = (cell.source for cell in notebook.cells if cell.cell_type == "code")
+    return any(re.search(r"Lab(\.of)?\(", source) for source in code)
+
+
+def note_records(notebook: NotebookNode, keys: Iterable[str]) -> None:
+    """Note the runs that a notebook asked for. They go in an output, which any rerun replaces."""
+    for output in outputs(notebook):
+        if "scale" in note(output):
+            note(output)["records"] = sorted(keys)
+            return
+
+
+def records(notebook: NotebookNode) -> list[str] | None:
+    """List the keys of a notebook's runs, or return ``None`` if it was stored without them."""
+    has_runs = trains(notebook) or marks(notebook, "scale")
+    return next(iter(marks(notebook, "records")), None if has_runs else [])
+
+
+def glued(notebook: NotebookNode) -> dict[str, Any]:
+    """Return the values that a notebook has glued, by name."""
+    values = {}
+    for output in outputs(notebook):
+        if scrap := output.get("metadata", {}).get("scrapbook"):
+            text = output["data"].get(f"{scrap['mime_prefix']}text/plain", "")
+            try:
+                values[scrap["name"]] = ast.literal_eval(text)
+            except (ValueError, SyntaxError):
+                values[scrap["name"]] = text
+    return values
 
 
 def fingerprint(notebook: NotebookNode) -> str:

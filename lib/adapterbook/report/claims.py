@@ -21,7 +21,8 @@ from adapterbook.runs.tuning import Tuning
 
 _PREFIX = "application/papermill.record/"
 _RULINGS = ("withdrawn", "by construction", "untested")
-#: Other words for :func:`glue_gap`: for a level, an amount, and an effect.
+#: The words of :func:`glue_gap`: for a score, a level, an amount, and an effect.
+AHEAD = ("is ahead of", "is behind", "cannot be told from")
 ABOVE = ("above", "below", "not clearly above or below")
 MORE = ("more than", "less than", "not clearly more or less than")
 RAISES = ("raises", "lowers", "has no clear effect on")
@@ -158,7 +159,10 @@ def claim(
         bound += margin if expect == ">" else -margin
     if estimate.effect is not None and estimate.interval:
         p = p_value(estimate.effect, estimate.error, estimate.freedom, expect, bound)
-    return _store(name, found, estimate, scale, p=p, margin=margin, reason=caveat)
+    protocol = 2 if gates else 1
+    return _store(
+        name, found, estimate, scale, p=p, margin=margin, reason=caveat, protocol=protocol
+    )
 
 
 def _under_floor(estimate: Estimate, frozen: Sequence[Record]) -> str | None:
@@ -169,7 +173,7 @@ def _under_floor(estimate: Estimate, frozen: Sequence[Record]) -> str | None:
         floors["the frozen model"] = fmean(record.score for record in frozen)
     for what, floor in floors.items():
         if estimate.lowest < floor - 1e-9:
-            return f"One arm scores {estimate.lowest:.1f}, under the {floor:.1f} of {what}."
+            return f"The weaker side scores {estimate.lowest:.1f}, under the {floor:.1f} of {what}."
     return None
 
 
@@ -239,7 +243,7 @@ def _store(name: str, found: str, estimate: Estimate | None, scale: str, **more:
             key: getattr(estimate, key, None)
             for key in ("effect", "interval", "seeds", "detectable")
         },
-        **{key: more[key] for key in ("p", "reason") if more.get(key) is not None},
+        **{key: more[key] for key in ("p", "reason", "protocol") if more.get(key) is not None},
     }
     shown = {"text/markdown": text, "text/plain": text.replace("**", "")}
     display(shown, raw=True, metadata={"adapterbook": {"claim": mark}})
@@ -261,15 +265,16 @@ def glue(key: str, value: Any) -> None:
     display({f"{_PREFIX}text/plain": text}, raw=True, metadata=metadata)
 
 
-def glue_gap(
-    key: str,
-    gap: Estimate,
-    words: tuple[str, str, str] = ("is ahead of", "is behind", "cannot be told from"),
-) -> None:
-    """Glue a difference as ``KEY_gap``, and as ``KEY`` words for above, below or around zero."""
+def glue_gap(key: str, gap: Estimate, words: tuple[str, str, str] = AHEAD) -> None:
+    """Glue a difference as ``KEY_gap``, and as ``KEY`` words for above, below or around zero.
+
+    If an arm scores under its floor, ``KEY_caveat`` says so.
+    """
     order = ("supported", "contradicted", "inconclusive")
     glue(key, words[order.index(verdict(gap, ">"))])
     glue(f"{key}_gap", gap)
+    if caveat := _under_floor(gap, ()):
+        glue(f"{key}_caveat", caveat)
 
 
 def glue_tuning(key: str, tuned: Mapping[str, Tuning | Mapping[str, Tuning]]) -> None:

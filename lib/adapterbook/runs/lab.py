@@ -300,7 +300,7 @@ class Lab:
         return "cuda" if gpus() else "cpu"
 
     def _announce(self) -> None:
-        """Tell the reader the set-up, and mark the notebook with its scale."""
+        """Tell the reader the set-up, and mark the notebook with its scale and chapter."""
         settings = self.settings
         model = Path(settings.model).name if os.path.isabs(settings.model) else settings.model
         data = settings.data.name.replace("+", " + ")  # so that a sequence can wrap
@@ -308,7 +308,7 @@ class Lab:
             f"Scale: {self.scale}. Model: {model}. Data: {data}. "
             f"Seeds: {settings.seeds}. Device: {self.device}."
         )
-        mark("scale", self.scale, line)
+        mark("scale", self.scale, line, chapter=self.chapter)
 
 
 def _overridden(settings: Settings, given: Overrides) -> Settings:

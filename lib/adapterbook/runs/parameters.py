@@ -157,10 +157,10 @@ def terminal() -> TextIO:
         return sys.__stderr__ or sys.stderr
 
 
-def mark(kind: str, value: JsonValue, text: str | None = None) -> None:
+def mark(kind: str, value: JsonValue, text: str | None = None, **more: JsonValue) -> None:
     """Leave a note in a notebook's output, for the commands that read executed notebooks."""
     if in_kernel():
         from IPython.display import display
 
         shown = {"text/plain": text, "text/markdown": text} if text else {UNSEEN: ""}
-        display(shown, raw=True, metadata={"adapterbook": {kind: value}})
+        display(shown, raw=True, metadata={"adapterbook": {kind: value, **more}})
