@@ -1,25 +1,22 @@
 """The verdicts that the notebooks have stored, as rows, as text and as Markdown."""
 
-import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from adapterbook.book import stored
+from adapterbook.book.wording import DECISIVE, TESTED, Claim, amounts, link, plain, stated, table
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import check_format
 from adapterbook.report.claims import questions, rule
 from adapterbook.report.intervals import LEVEL, critical, holm, p_value, signed
 from adapterbook.runs.places import book_root, own_folder
 
-Claim = Mapping[str, Any]
 _MEASURED = ("verdict", "effect", "interval", "seeds", "detectable", "scale")
 #: What a mark may lack, and ``holm``: whether a decisive verdict survives Holm's correction.
-_FURTHER = ("p", "reason", "holm")
-_DECISIVE = ("supported", "contradicted", "not reproduced")
-_TESTED = (*_DECISIVE, "inconclusive")
-_VERDICTS = (*_TESTED, "descriptive", "by construction", "out of reach", "withdrawn", "untested")
+_FURTHER = ("p", "reason", "protocol", "holm")
+_VERDICTS = (*TESTED, "descriptive", "by construction", "out of reach", "withdrawn", "untested")
 
 
 def collect(results_dir: str | Path | None = None) -> list[dict[str, Any]]:
@@ -46,11 +43,13 @@ def read(notebooks: Mapping[Path, Any]) -> list[dict[str, Any]]:
                 )
             row.update({key: mark[key] for key in _MEASURED}, notebook=path.as_posix())
             row.update(p=mark.get("p", _p_of_interval(row)), reason=mark.get("reason"))
+            if row["verdict"] in TESTED:  # a mark that does not say has protocol 2 only by a gate
+                row["protocol"] = mark.get("protocol", 2 if stored.marks(notebook, "gate") else 1)
     for own in _by_paper(list(rows.values())).values():
-        tested = [row for row in own if row["verdict"] in _TESTED]
+        tested = [row for row in own if row["verdict"] in TESTED]
         adjusted = holm([1.0 if row["p"] is None else row["p"] for row in tested])
         for row, p in zip(tested, adjusted, strict=True):
-            if row["verdict"] in _DECISIVE and row["p"] is not None:
+            if row["verdict"] in DECISIVE and row["p"] is not None:
                 row["holm"] = p < 1 - LEVEL
     return list(rows.values())
 
@@ -58,7 +57,7 @@ def read(notebooks: Mapping[Path, Any]) -> list[dict[str, Any]]:
 def _p_of_interval(row: Claim) -> float | None:
     """Recover the p-value of a mark that holds only Student's interval."""
     expect, bound, _ = rule(row)
-    if not (expect and row["interval"] and row["verdict"] in _TESTED):
+    if not (expect and row["interval"] and row["verdict"] in TESTED):
         return None
     freedom = row["seeds"] - 1
     error = (row["interval"][1] - row["effect"]) / critical(freedom)
@@ -100,8 +99,8 @@ def substitutions(claims: Sequence[dict[str, Any]], pages: Mapping[str, str]) ->
     """
     texts = {"all_count": f"{len(claims)} claims: {_count(claims)}"}
     for paper, own in _by_paper(claims).items():
-        head = ["| Claim and test | Published | Ours | Verdict and chapter |", "|---|---|---|---|"]
-        texts[f"{paper}_table"] = "\n".join([*head, *(_row(claim, pages) for claim in own)])
+        head = ["Claim, as tested", "Published", "Ours", "Verdict and evidence"]
+        texts[f"{paper}_table"] = table(head, (_row(claim, pages) for claim in own))
         texts[f"{paper}_count"] = _count(own)
     return texts
 
@@ -113,36 +112,28 @@ def _count(claims: Sequence[Claim]) -> str:
     )
 
 
-def _row(claim: Claim, pages: Mapping[str, str]) -> str:
-    test = "" if claim["primary_test"] == "descriptive" else claim["primary_test"]
-    effect = spread = ""
-    if claim["effect"] is not None:
-        effect = signed(claim["effect"], claim["interval"])
-    if claim["interval"]:
-        low, high = (signed(end, claim["interval"]) for end in claim["interval"])
-        spread = f"{low} to {high}, n\N{NO-BREAK SPACE}=\N{NO-BREAK SPACE}{claim['seeds']}"
+def _row(claim: Claim, pages: Mapping[str, str]) -> list[str]:
+    test = "" if claim["primary_test"] == "descriptive" else f"Test: {claim['primary_test']}"
+    if test and claim.get("margin"):
+        test += f"; margin {claim['margin']}"
+    asked = plain(test)
+    if claim["reason"]:
+        asked += f'<span class="reason">{plain(claim["reason"])}</span>'
+    effect, spread = amounts(claim)
     verdict = (
         f'<span class="verdict {claim["verdict"].replace(" ", "-")}">{claim["verdict"]}</span>'
     )
     if claim["scale"] not in (None, "cpu"):
         verdict += f" at {claim['scale']} scale"
+    if claim["protocol"]:
+        verdict += f"<small>protocol {claim['protocol']}</small>"
     if _holm(claim):
         verdict += f"<small>{_holm(claim)} Holm's correction</small>"
-    if test and claim.get("margin"):
-        test += f"; margin {claim['margin']}"
-    asked = _plain(test)
-    if claim["reason"]:
-        asked += f'<span class="reason">{_plain(claim["reason"])}</span>'
     chapter = claim["notebook"]
     cells = [
-        (_plain(claim["question"]), asked),
-        (_plain(claim.get("published") or "-"), _plain(claim.get("source") or "")),
-        (effect or "-", spread),
-        (verdict, f"[{_plain(pages[chapter])}](/{chapter})" if chapter in pages else ""),
+        (plain(stated(claim)), asked),
+        (plain(claim.get("published") or "-"), plain(claim.get("source") or "")),
+        (plain(effect or "-"), spread),
+        (verdict, link(claim, plain(pages[chapter])) if chapter in pages else ""),
     ]
-    return "| " + " | ".join(f"{a}<small>{b}</small>" if b else a for a, b in cells) + " |"
-
-
-def _plain(text: str) -> str:
-    """Escape what Markdown would read as markup."""
-    return re.sub(r"([\\`*_$|<>\[\]{}])", r"\\\1", " ".join(text.split()))
+    return [f"{a}<small>{b}</small>" if b else a for a, b in cells]
