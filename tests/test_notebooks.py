@@ -2,33 +2,44 @@
 
 import os
 import re
+import shlex
 
 import papermill
 import pytest
 from jupyter_client.provisioning import local_provisioner
 
-from adapterbook.book import stored
+from adapterbook import cli
+from adapterbook.book import chapters, opening, stored
 from adapterbook.runs import Record
 from adapterbook.runs.parameters import SESSION, Overrides
 from toy_book import CHECKOUT
 from warm import WarmKernel
 
 NOTEBOOKS = stored.find(CHECKOUT)
-NO_WORKERS = {SESSION: {"workers": 0}}
+#: Under one token, `--fresh` trains only once a run that several notebooks share.
+ONE_SESSION = {SESSION: {"workers": 0, "token": "tests"}}
 
 
 @pytest.fixture
 def nbval(tmp_path, monkeypatch, capsys):
-    """Run a copy of a notebook with smoke parameters, since nbval takes none."""
+    """Run a page's printed command at smoke scale, with nbval in the place of papermill."""
     monkeypatch.setattr(local_provisioner, "launch_kernel", WarmKernel)
     monkeypatch.chdir(tmp_path)
 
     def run(root, path, runs):
-        names = stored.parameter_names(stored.read(root / path))
+        notebook, asked = stored.read(root / path), []
+        monkeypatch.setattr(chapters, "run_chapters", lambda *given, **_: asked.extend(given))
+        _, *words = shlex.split(opening.command(path, notebook))
+        with pytest.raises(SystemExit, match="0"):
+            cli.main([*words, "--scale", "smoke"])
+        named, parameters, *_ = asked
+        assert stored.find(root, named) == [path]
+
+        names = stored.parameter_names(notebook)
         assert "scale" in names, f"{path} needs a cell tagged 'parameters' that sets scale"
-        wanted = {"scale": "smoke", "results_dir": str(runs)}
-        parameters = {name: value for name, value in wanted.items() if name in names} | NO_WORKERS
-        copy = tmp_path / path.name
+        assert set(parameters) <= set(names)
+        parameters |= ONE_SESSION | ({"results_dir": str(runs)} if "results_dir" in names else {})
+        copy = tmp_path / path.name  # since nbval takes no parameters
         papermill.execute_notebook(root / path, copy, parameters, prepare_only=True)
         monkeypatch.setenv("ADAPTERBOOK_ROOT", str(root))
         flags = ["--nbval-lax", "--nbval-current-env", "-q", "-x", "-p", "no:cacheprovider"]
@@ -45,7 +56,7 @@ def shared_runs(tmp_path_factory):
 
 
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=str)
-def test_runs_at_smoke_scale(path, nbval, shared_runs):
+def test_its_command_runs_at_smoke_scale(path, nbval, shared_runs):
     code, output = nbval(CHECKOUT, path, shared_runs)
     assert code == pytest.ExitCode.OK, output
 

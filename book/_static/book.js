@@ -9,15 +9,15 @@ document.addEventListener("DOMContentLoaded", () => {
   const all = (selector) => document.querySelectorAll(`.bd-article ${selector}`);
 
   // On a phone, a row of a table of words becomes a card, in which each cell names its column.
-  for (const table of all("table.table:not(.claims *, .methods *)")) {
+  for (const table of all("table.table:not(.claims *, .set-up *)")) {
     const names = [...table.querySelectorAll("thead th")].map((cell) => cell.textContent.trim());
     const cells = [...table.querySelectorAll("tbody td")];
     const words = cells.some((cell) => cell.cellIndex && cell.textContent.length > 30);
-    if (names.length < 3 || !words) continue;
+    if (!words) continue;
     table.classList.add("cards");
     for (const cell of cells) {
       const name = names[cell.cellIndex];
-      if (name && cell.textContent.trim()) cell.dataset.column = name;
+      if (names.length > 2 && name && cell.textContent.trim()) cell.dataset.column = name;
     }
   }
 

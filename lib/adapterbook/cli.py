@@ -231,6 +231,18 @@ def verify(
 
 
 @app.command()
+def unused(delete: Annotated[bool, typer.Option("--delete", help="Delete them.")] = False) -> None:
+    """List the records in book/results that no published notebook uses."""
+    from adapterbook import book
+    from adapterbook.runs.places import book_root
+
+    for path in book.unused(book_root()):
+        print(path)
+        if delete:
+            path.unlink()
+
+
+@app.command()
 def init(folder: Annotated[Path, typer.Argument(metavar="DIR")]) -> None:
     """Copy the book into a folder, to run it with no checkout. No file is overwritten."""
     from adapterbook import book

@@ -3,18 +3,20 @@
 import re
 import subprocess
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import yaml
 from nbformat import NotebookNode
 
-from adapterbook.book import site, stored, verdicts
+from adapterbook.book import answers, effects, opening, site, stored, verdicts
+from adapterbook.book.wording import Claim
 from adapterbook.errors import InputError
 from adapterbook.runs.files import parse_yaml, read_text, write_whole
-from adapterbook.runs.places import PACKAGED, PARTS, book_root, own_folder, shipped
+from adapterbook.runs.places import PACKAGED, PARTS, book_root, shipped
 from adapterbook.runs.settings import merged
+from adapterbook.runs.store import Store
 from adapterbook.runs.written import Written
 
 _IGNORED = "/_build/\n/_runs/\n.ipynb_checkpoints/\n"
@@ -31,7 +33,9 @@ def _files(root: Path) -> list[Path]:
     return [name for name in names if not any(p.startswith((".", "__")) for p in name.parts)]
 
 
-def _substitutions(root: Path, notebooks: Mapping[Path, NotebookNode]) -> dict[str, str]:
+def _substitutions(
+    root: Path, notebooks: Mapping[Path, NotebookNode], claims: Sequence[Claim]
+) -> dict[str, str]:
     """Return the notebooks' verdicts, as texts for any page to use."""
     toc = read_text(root / "_toc.yml")
     shown = re.findall(r"^[ -]*file: (\S+?)(?:\.ipynb)?\s", f"{toc}\n", re.MULTILINE)
@@ -40,7 +44,15 @@ def _substitutions(root: Path, notebooks: Mapping[Path, NotebookNode]) -> dict[s
         for name, notebook in notebooks.items()
         if name.with_suffix("").as_posix() in shown
     }
-    return verdicts.substitutions(verdicts.read(notebooks), pages)
+    linked = [
+        {**claim, "notebook": claim["notebook"] if claim["notebook"] in pages else None}
+        for claim in claims
+    ]
+    texts = verdicts.substitutions(linked, pages) | {"effects": effects.figure(linked)}
+    if (root / answers.FILE).is_file():
+        found = answers.Answers(answers.read(root), notebooks, linked)
+        texts |= {"answers": found.table(), "findings": found.findings()}
+    return texts
 
 
 def _config(root: Path, texts: Mapping[str, str]) -> str:
@@ -71,23 +83,26 @@ def build(results_dir: str | Path | None = None, say: Callable[[str], None] = pr
     latter.
     """
     root = book_root()
-    notebooks = stored.current(root, own_folder(root, results_dir))
+    store = Store.open(results_dir)
+    notebooks = stored.current(root, store.folder)
     for path, notebook in notebooks.items():
         if found := stored.errors(notebook):
             raise InputError(
                 f"{root / path} holds {', '.join(found)}. "
                 f"Run `adapterbook run {path.as_posix()}`, and build again."
             )
+    claims = verdicts.read(notebooks)
+    texts = _substitutions(root, notebooks, claims)
     output = (Path.cwd() if root == PACKAGED else root) / "_build"
     output.mkdir(exist_ok=True)
     with TemporaryDirectory() as scratch:
         source = Path(scratch).resolve() / "source"
         for name in _files(root):
             if name in notebooks:
-                stored.write(notebooks[name], source / name)
+                page = opening.opened(root, name, notebooks[name], claims, store)
+                stored.write(page, source / name)
             elif not name.is_relative_to("book/results"):
                 write_whole(source / name, (root / name).read_bytes())
-        texts = _substitutions(root, notebooks)
         write_whole(source / "_config.yml", _config(root, texts))
         jupyter_book = [
             sys.executable,
@@ -109,10 +124,23 @@ def build(results_dir: str | Path | None = None, say: Callable[[str], None] = pr
         files = (path for path in html.rglob("*") if path.is_file())
         pages = {path.relative_to(html.parent).as_posix(): path for path in files}
         with Written(output, say) as written:
-            for page, path in pages.items():
-                written.put(page, path.read_bytes())
+            for place, path in pages.items():
+                written.put(place, path.read_bytes())
             written.prune(pages)
     return output / "html" / "index.html"
+
+
+def unused(root: Path) -> list[Path]:
+    """List the book's records that none of its notebooks asked for."""
+    used: set[str] = set()
+    for path in stored.find(root):
+        if (keys := stored.records(stored.read(root / path))) is None:
+            raise InputError(
+                f"{path} does not say which records it uses. "
+                f"Run `adapterbook run {path.as_posix()} --publish` first."
+            )
+        used.update(keys)
+    return [path for path in sorted(root.glob("book/results/*.json")) if path.stem not in used]
 
 
 def init(folder: Path) -> tuple[list[Path], list[Path]]:

@@ -205,8 +205,7 @@ def _is_out_of_reach(name: str) -> bool:
     """Say whether a data set is a sample that is neither public nor in the local folder."""
     from adapterbook.data import samples
 
-    sample = samples.find(name) or samples.find(name.partition("/")[0])
-    return bool(sample and not sample.reader and not any(data_files(name).values()))
+    return samples.is_private(name) and not any(data_files(name).values())
 
 
 def _named(store: Store, name: str) -> tuple[Path, Record]:

@@ -78,6 +78,12 @@ def find(name: str) -> Sample | None:
     return _read(name, path) if path.is_file() else None
 
 
+def is_private(name: str) -> bool:
+    """Say whether no public file holds the book's rows of a set, or of the set that it is from."""
+    sample = find(name) or find(name.partition("/")[0])
+    return bool(sample and not sample.reader)
+
+
 @cache
 def _read(name: str, path: Path) -> Sample:
     stored = json.loads(path.read_bytes())

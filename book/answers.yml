@@ -1,0 +1,60 @@
+# What the front page and the README quote. No result is written here: the advice follows from the
+# verdict on the method's lead over LoRA, which is either a `claim` or the `gap` that a `page` glues.
+# Every decisive verdict is listed. `also` adds claims whatever their verdict, and glued results.
+methods:
+  coto:
+    does: switches a LoRA's adapters on gradually during training
+    use: adapters that you will merge or prune
+    measure: Accuracy on images, after two adapters are fused
+    claim: coto.merging
+    also: [coto.pruning, coto.variants]
+  lift:
+    does: trains the few weights that dominate a low-rank approximation
+    use: a high-rank update at LoRA's budget
+    measure: Accuracy on word problems
+    claim: lift.arithmetic
+    also: [lift.effective-rank, lift.forgetting]
+  adamss:
+    does: gives each cluster of a weight's rows a tiny update, then freezes the least useful
+    use: the smallest budgets
+    measure: Accuracy on images, at unequal sizes
+    page: adamss/images
+    gap: lora
+    also:
+      - adamss.images
+      - adamss.glue
+      - adamss.generation
+      - adamss.structure
+      - page: adamss/ablations
+        text: >
+          In points of accuracy, its clustering {glue:text}`partition` a random partition:
+          {glue:text}`partition_gap`.
+  sd_lora:
+    does: keeps old tasks' directions and relearns their magnitudes
+    use: new classes, with no stored data
+    measure: Accuracy after the last task, against one LoRA trained throughout
+    page: sd_lora/method
+    gap: one
+    also:
+      - sd-lora.baselines
+      - page: sd_lora/comparison
+        text: >
+          In points of accuracy, SD-LoRA with a head that starts at zero {glue:text}`zero` SD-LoRA
+          with the random head of its code: {glue:text}`zero_gap`.
+  pfd:
+    does: routes among per-task LoRAs by stored mean features
+    use: new language tasks, with no stored data
+    measure: Mean score after the last task, against one LoRA trained throughout
+    page: pfd/comparison
+    gap: sequential
+    also: [pfd.top-k]
+
+beyond:
+  - page: together/arena
+  - page: together/swapped
+  - page: together/gates
+    text: >
+      In points, CoTo's gates {glue:text}`adamss` AdaMSS: {glue:text}`adamss_gap`.
+      They {glue:text}`sd_lora` SD-LoRA: {glue:text}`sd_lora_gap`.
+      They {glue:text}`pfd` PFD: {glue:text}`pfd_gap`.
+  - page: together/recipe
