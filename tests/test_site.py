@@ -1,7 +1,8 @@
-"""The built book, in a browser that may fetch nothing but the book, and the README's picture."""
+"""The built book, in a browser that may fetch nothing but the book, and the README's results."""
 
 import json
 import re
+import runpy
 import shutil
 import threading
 from functools import partial
@@ -63,7 +64,8 @@ def test_a_reader_finds_a_verdict_its_chapter_and_a_word(address):
         text.get_by_role("link", name=f"{len(claims)} claims").click()
         expect(text.locator(".verdict")).to_have_text([claim["verdict"] for claim in claims])
 
-        text.locator("a[href$='coto/method.html']").first.click()
+        text.locator("a[href*='coto/method.html#']").first.click()
+        expect(text.locator(".decides:target")).to_be_visible()
         expect(text.locator("mjx-container").first).to_be_visible()
         expect(text.locator("mjx-merror")).to_have_count(0)
         assert text.locator(".cell_output img").first.evaluate("image => image.naturalWidth")
@@ -96,9 +98,9 @@ def test_a_reader_finds_a_verdict_its_chapter_and_a_word(address):
     assert lost == []
 
 
-def test_the_readmes_picture_shows_the_present_verdicts(tmp_path, monkeypatch):
+def test_the_readme_shows_the_present_results(monkeypatch):
     monkeypatch.chdir(CHECKOUT)
-    with Image.open(CHECKOUT / ".github" / "verdicts.png") as picture:
-        drawn = json.loads(picture.info["Description"])
-    present = {claim["id"]: claim["verdict"] for claim in collect(tmp_path)}
-    assert drawn == present, "Run `python .github/verdicts.py`."
+    script = runpy.run_path(".github/verdicts.py")
+    with Image.open(script["PICTURE"]) as picture:
+        written = Path("README.md").read_text("utf-8"), json.loads(picture.info["Description"])
+    assert written == script["results"](), "Run `python .github/verdicts.py`."
