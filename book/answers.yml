@@ -17,7 +17,7 @@ methods:
   adamss:
     does: gives each cluster of a weight's rows a tiny update, then freezes the least useful
     use: the smallest budgets
-    measure: Accuracy on images, at unequal sizes
+    measure: Accuracy on images, against LoRA at its best rank
     page: adamss/images
     gap: lora
     also:
@@ -25,7 +25,12 @@ methods:
       - adamss.glue
       - adamss.generation
       - adamss.structure
-      - page: adamss/ablations
+      - adamss.allocation
+      - page: adamss/images
+        text: >
+          In points of accuracy, at the same peak size, it {glue:text}`equal` LoRA: {glue:text}`equal_gap`.
+          Its adapter takes {glue:text}`stored:.1f` times the bytes.
+      - page: adamss/clusters
         text: >
           In points of accuracy, its clustering {glue:text}`partition` a random partition:
           {glue:text}`partition_gap`.
@@ -53,8 +58,4 @@ beyond:
   - page: together/arena
   - page: together/swapped
   - page: together/gates
-    text: >
-      In points, CoTo's gates {glue:text}`adamss` AdaMSS: {glue:text}`adamss_gap`.
-      They {glue:text}`sd_lora` SD-LoRA: {glue:text}`sd_lora_gap`.
-      They {glue:text}`pfd` PFD: {glue:text}`pfd_gap`.
   - page: together/recipe
