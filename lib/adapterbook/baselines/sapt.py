@@ -35,12 +35,15 @@ class SaptConfig(BlocksConfig):
         replay_weight: The weight of the pull to the old routes. At 0, nothing is stored.
         replay_share: The share of each task's prompts that is stored.
         seed: Seeds the choice of those.
+        supervised: Store them when their task begins, and pull each to its task's own block. This
+            is not the authors' method, where only the task's loss leads to a new block.
     """
 
     bottleneck: Count = 100
     replay_weight: NonNegative = 0.5
     replay_share: PositiveShare = 0.02
     seed: Index = 0
+    supervised: bool = False
     features: ClassVar[str] = "adapted"  # PFD's layers and calls ask for these two
     detach_old: ClassVar[bool] = False
 
@@ -71,7 +74,7 @@ class Sapt(Blocks):
         ).to(like)
         first.renew("key", like.new_empty(1, width).uniform_(-1, 1))
         first.register_buffer("old_keys", like.new_zeros(0, width))
-        # For each stored prompt: its maximum, its task's mean route, and its share of that task.
+        # For each stored prompt: its maximum, the route it is held to, and its share of its task.
         first.register_buffer("prompts", like.new_zeros(0, width))
         first.register_buffer("routes", like.new_zeros(0, 1))
         first.register_buffer("shares", like.new_zeros(0))
@@ -94,10 +97,16 @@ class Sapt(Blocks):
         divergences = F.kl_div(now, first.routes, reduction="none").sum(dim=1)
         return self.config.replay_weight * (first.shares * divergences).sum()
 
-    @torch.no_grad()
+    def begin_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
+        if self.config.replay_weight and self.config.supervised:
+            self._store(prompts)
+
     def end_task(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
-        if not self.config.replay_weight:
-            return
+        if self.config.replay_weight and not self.config.supervised:
+            self._store(prompts)
+
+    @torch.no_grad()
+    def _store(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
         first, pooled = self.first, []
         for batch in prompts:
             call = pfd_calls.Call(self, batch["attention_mask"].bool(), learning=False)
@@ -107,6 +116,8 @@ class Sapt(Blocks):
         stream = generator(self.config.seed, "replay", len(first.ranks))
         kept = maxima[torch.randperm(len(maxima), generator=stream)[:count]]
         route = self.scores(maxima).softmax(dim=1).mean(dim=0)
+        if self.config.supervised:
+            route = torch.eye(len(route))[-1].to(route)
         first.prompts = torch.cat([first.prompts, kept])
         first.routes = torch.cat([first.routes.view(-1, len(route)), route.expand(count, -1)])
         first.shares = torch.cat([first.shares, first.shares.new_full((count,), 1 / count)])
