@@ -139,17 +139,17 @@ class MaskedHead(GrowingLinear):
 class CosineHead(nn.Module):
     """Trains an adapter on one task, and is then thrown away."""
 
-    def __init__(self, first: nn.Linear) -> None:
+    def __init__(self, first: nn.Linear, scale: float) -> None:
         super().__init__()
-        self.weight, self.closed = first.weight, 0
-        self.scale = nn.Parameter(first.weight.new_ones(()))
+        self.weight, self.closed, self.start = first.weight, 0, scale
+        self.scale = nn.Parameter(first.weight.new_full((), scale))
 
     def grow(self, classes: int) -> None:
         """Start afresh, on the classes of the next task."""
         self.closed += len(self.weight)
         rows = 0.02 * torch.randn(classes, self.weight.shape[1])
         self.weight = nn.Parameter(rows.to(self.weight))
-        self.scale = nn.Parameter(torch.ones_like(self.scale))
+        self.scale = nn.Parameter(torch.full_like(self.scale, self.start))
 
     def loss(self, features: Tensor, labels: Tensor) -> Tensor:
         """Return the cross-entropy over the current task's classes."""

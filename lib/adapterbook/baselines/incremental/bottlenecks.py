@@ -40,16 +40,19 @@ class Adapted(Incremental):
 
     Args:
         width: That of a bottleneck.
+        scale: Where the head's factor on its cosines starts, in each task. It trains, but a short
+            task leaves it near this value, and near 1 no adapter can bring the loss close to zero.
     """
 
     width: Count = 64
+    scale: Positive = 1.0
 
     @property
     def trains(self) -> bool:
         return not self.task
 
     def make_head(self, first: nn.Linear) -> nn.Module:
-        return CosineHead(first)
+        return CosineHead(first, self.scale)
 
     def build(self) -> None:
         self.adapters: Any = nn.ModuleList()

@@ -57,6 +57,8 @@ class L2P(Prompted):
         pull: The weight of their keys' cosines with the image, which the loss rewards.
         spread: Prompts start uniform, up to this size.
         key_spread: The same for keys. Only their direction counts, so smaller keys turn faster.
+        positioned: Add the class token's position embedding to each prompt token, as LAMDA-PILOT's
+            code does. Small prompts then start at that token's place.
     """
 
     pool: Count = 30
@@ -65,6 +67,7 @@ class L2P(Prompted):
     pull: NonNegative = 0.1
     spread: Positive = 1.0
     key_spread: Positive = 1.0
+    positioned: bool = False
 
     def build(self) -> None:
         if self.chosen > self.pool:
@@ -75,7 +78,10 @@ class L2P(Prompted):
 
     def _read(self, images: Images) -> tuple[Tensor, Tensor]:
         near, picked = cosines(self.query(images), self.keys).topk(self.chosen, dim=1)
-        return self.backbone(images.pixels, prompts=self.prompts[picked].flatten(1, 2)), near
+        prompts = self.prompts[picked].flatten(1, 2)
+        if self.positioned:
+            prompts = prompts + self.backbone.net.embeddings.position_embeddings[0, 0]
+        return self.backbone(images.pixels, prompts=prompts), near
 
     def features(self, images: Images) -> Tensor:
         return self._read(images)[0]
