@@ -45,9 +45,18 @@ def best_lora(trials: Mapping[str, Tuning] | Mapping[str, Sequence[Record]]) -> 
 
 
 def show(runs: Runs, floor: Mapping[str, Sequence[Record]]) -> pd.DataFrame:
-    """Draw every seed's score beside the frozen model's, and return the table."""
-    levels = {"frozen": floor["frozen"][0].score}
-    report.dots(report.results(runs), levels=levels, xlabel="Test accuracy")
+    """Draw every seed's score, and its difference from the first label's. Return the table."""
+    frame, (frozen, *_) = report.results(runs), floor["frozen"]
+    first = frame["label"].iloc[0]
+    own = frame[frame["label"] == first].set_index("seed")["value"]
+    frame["less"] = frame["value"] - frame["seed"].map(own)
+    height = 1.3 + 0.34 * frame["label"].nunique()
+    _, (left, right) = plt.subplots(1, 2, figsize=(6.8, height), sharey=True)
+    levels = {"frozen": frozen.score, "Majority answer": frozen.floor}
+    report.dots(frame, levels=levels, xlabel="Test accuracy", ax=left)
+    report.dots(frame, "less", xlabel="Less the top row, seed by seed", ax=right)
+    right.axvline(0, color="#555555", linewidth=1)
+    left.legend(loc="lower left", bbox_to_anchor=(0, 1), borderaxespad=0, ncols=2)
     plt.show()
     shown = report.summary(runs).drop(columns=["floor", "stored kB"])
     shown["mean size"] = report.means(report.table(runs, value=mean_size), form=",.0f")["value"]

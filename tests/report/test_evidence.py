@@ -134,6 +134,23 @@ def test_only_protocol_2_gives_not_reproduced_and_only_by_a_fixed_test(shown):
             report.claim(name, new, expect, scale="cpu", gates=gates)
 
 
+@pytest.mark.parametrize(
+    ("name", "expect", "middle", "short"),
+    [
+        ("coto.merging", ">", 1, True),
+        ("coto.merging", ">", 5.6, False),
+        ("sd-lora.forgetting", "<", -0.5, True),
+        ("sd-lora.forgetting", "<", -2, False),
+    ],
+)
+def test_a_supported_effect_says_if_it_is_under_its_margin(shown, name, expect, middle, short):
+    gates = [report.gate("LoRA learns", pilots(), above=50, scale="cpu")]
+    found = Estimate([middle - 0.1, middle, middle + 0.1])
+    report.claim(name, found, expect, scale="cpu", gates=gates)
+    row = table(shown)[name]
+    assert (row["verdict"], "short of the margin" in (row["reason"] or "")) == ("supported", short)
+
+
 def test_an_arm_under_its_floor_gives_no_verdict(shown):
     gates = [report.gate("LoRA learns", pilots(), above=50, scale="cpu")]
     frame = report.results({"ours": runs(), "broken": runs(gain=-70), "weak": runs(gain=-9)})

@@ -155,8 +155,11 @@ def claim(
         if reason := _under_floor(estimate, frozen):
             return _store(name, "withdrawn", estimate, scale, reason=reason)
     found, p = verdict(estimate, expect, bound, margin), None
-    if margin and found == "not reproduced":
-        bound += margin if expect == ">" else -margin
+    wanted = bound + (margin or 0) * (1 if expect == ">" else -1)
+    if found == "not reproduced":
+        bound = wanted
+    elif margin and found == "supported" and verdict(estimate, expect, wanted) == "contradicted":
+        caveat = f"The effect falls short of the margin of {margin:g}. {caveat or ''}".strip()
     if estimate.effect is not None and estimate.interval:
         p = p_value(estimate.effect, estimate.error, estimate.freedom, expect, bound)
     protocol = 2 if gates else 1

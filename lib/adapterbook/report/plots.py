@@ -348,7 +348,7 @@ def plot_tuning(runs: Runs, *, vary: Collection[str] = (), ax: Axes | None = Non
     groups = grouped(runs)
     frame = table(groups, vary, value=by)
     level = (frame["steps"] == 0) & frame["value"].notna()
-    return lines(
+    ax = lines(
         frame[~level],
         "lr",
         levels=mean_by(frame[level], ["label"], "value").to_dict(),
@@ -358,6 +358,9 @@ def plot_tuning(runs: Runs, *, vary: Collection[str] = (), ax: Axes | None = Non
         ylabel=_score_name(groups, None if by == "score" else by.removeprefix("validation_")),
         ax=ax,
     )
+    if frame["lr"].max() > 10 * frame["lr"].min():  # the labels between decades would collide
+        ax.tick_params(axis="x", which="minor", labelbottom=False)
+    return ax
 
 
 def plot_heatmap(
