@@ -26,9 +26,12 @@ cpu:
   model: google/vit-large-patch16-224-in21k
   data: {name: cifar100, image_size: 32, max_train: 4800, max_validation: 1000}
   # One epoch. The clusters are strongest in the first blocks, and the model is cut off after them.
-  training: {steps: 300, batch_size: 16, head_lr: 1e-3, blocks: 4}
+  # The head's rate is the one that suits it alone. In pilots at 1e-3, it learnt too slowly.
+  training: {steps: 300, batch_size: 16, head_lr: 1.6e-2, blocks: 4}
   seeds: 5
   rates: [2e-3, 4e-3, 8e-3]
+  methods:
+    frozen: {rates: [8e-3, 1.6e-2, 3.2e-2]}
 
 paper:
   model: google/vit-large-patch16-224-in21k
