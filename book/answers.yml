@@ -28,8 +28,9 @@ methods:
       - adamss.allocation
       - page: adamss/images
         text: >
-          In points of accuracy, at the same peak size, it {glue:text}`equal` LoRA: {glue:text}`equal_gap`.
-          Its adapter takes {glue:text}`stored:.1f` times the bytes.
+          In points of accuracy, it {glue:text}`equal` a LoRA of rank 3, which is a little under its
+          peak size: {glue:text}`equal_gap`. With no freezing, it {glue:text}`unfrozen` that LoRA:
+          {glue:text}`unfrozen_gap`. Its adapter takes {glue:text}`stored:.1f` times the bytes.
       - page: adamss/clusters
         text: >
           In points of accuracy, its clustering {glue:text}`partition` a random partition:

@@ -44,6 +44,15 @@ def best_lora(trials: Mapping[str, Tuning] | Mapping[str, Sequence[Record]]) -> 
     return min(ranks(trials), key=loss)
 
 
+def clustered(record: Record) -> float:
+    """Return how much more of Z a model's groups hold, over chance, than a Gaussian matrix's."""
+    if not record.finished:
+        return np.nan
+    layers = (pd.DataFrame(report.found(record, kind)) for kind in ("pretrained", "gaussian"))
+    ours, control = ((each["within"] - each["by_chance"]).mean() for each in layers)
+    return float(ours - control)
+
+
 def show(runs: Runs, floor: Mapping[str, Sequence[Record]]) -> pd.DataFrame:
     """Draw every seed's score, and its difference from the first label's. Return the table."""
     frame, (frozen, *_) = report.results(runs), floor["frozen"]

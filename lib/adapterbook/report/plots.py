@@ -358,7 +358,11 @@ def plot_tuning(runs: Runs, *, vary: Collection[str] = (), ax: Axes | None = Non
         ylabel=_score_name(groups, None if by == "score" else by.removeprefix("validation_")),
         ax=ax,
     )
-    if frame["lr"].max() > 10 * frame["lr"].min():  # the labels between decades would collide
+    if frame["lr"].max() > 10 * frame["lr"].min():  # a label at every tick would collide
+        from matplotlib.ticker import LogLocator
+
+        ax.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        ax.xaxis.set_major_formatter("{x:g}")
         ax.tick_params(axis="x", which="minor", labelbottom=False)
     return ax
 
