@@ -16,7 +16,8 @@ _HEADS = {"fixed": "the frozen model's class means", "prompts": "the text tower"
 
 def _data(spec: Spec) -> str:
     data, tasks = spec.data, task_count(spec)
-    sizes = {"classes": data.classes, "rows a class": data.shots, "tasks": tasks > 1 and tasks}
+    shots = "row a class" if data.shots == 1 else "rows a class"
+    sizes = {"classes": data.classes, shots: data.shots, "tasks": tasks > 1 and tasks}
     given = (f"{size} {what}" for what, size in sizes.items() if size)
     return ", ".join([data.name.replace("+", " + "), *given])
 
@@ -33,7 +34,9 @@ def _size(spec: Spec) -> str:
     return "the default" if usual else f"up to {data.max_length:,} tokens"
 
 
-def _blocks(spec: Spec) -> str:
+def _blocks(spec: Spec) -> str | None:
+    if not spec.training.steps or spec.method.name == "frozen":
+        return None
     chosen = spec.method.options.get("layers_to_transform")
     if chosen is None:
         text = "all"
@@ -49,7 +52,7 @@ _ALWAYS: dict[str, Callable[[Spec], object]] = {
     "Data": _data,
     "Steps": _steps,
     "Batch": lambda spec: spec.training.batch_size,
-    "Adapted blocks": lambda spec: _blocks(spec) if spec.training.steps else "none",
+    "Adapted blocks": _blocks,
     "Precision": lambda spec: spec.precision,
     "Protocol": lambda spec: spec.protocol,
 }
