@@ -23,8 +23,9 @@ cpu:
   data: {name: gtsrb, classes: 20, shots: 8, image_size: 56, max_validation: 300}
   training: {steps: 80, batch_size: 16, head_lr: 3e-3}
   seeds: 8
+  rates: [3e-3, 1e-2, 3e-2]
   methods:
-    adamss: {options: {basis_rank: 50}, rates: [3e-3, 1e-2, 3e-2]}
+    adamss: {options: {basis_rank: 50}}
 
 paper:
   model: google/vit-base-patch16-224-in21k
