@@ -160,10 +160,4 @@ def test_a_published_page_has_its_records_its_finding_and_its_figures(path):
 
 
 def test_every_record_is_used_by_some_page():
-    try:
-        spare = unused(CHECKOUT)
-    except InputError as error:
-        if "does not say which records" not in str(error):
-            raise
-        pytest.skip(str(error))
-    assert spare == [], "Run `adapterbook unused --delete`."
+    assert unused(CHECKOUT) == [], "Run `adapterbook unused --delete`."

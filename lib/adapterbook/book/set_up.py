@@ -7,6 +7,7 @@ from pathlib import Path
 from adapterbook.book.wording import plain, table
 from adapterbook.runs.estimate import task_count
 from adapterbook.runs.record import Record
+from adapterbook.runs.registry import METHODS
 from adapterbook.runs.settings import Arm, Settings, load_settings, settings_file
 from adapterbook.runs.spec import Data, Spec
 
@@ -35,7 +36,8 @@ def _size(spec: Spec) -> str:
 
 
 def _blocks(spec: Spec) -> str | None:
-    if not spec.training.steps or spec.method.name == "frozen":
+    known = METHODS.get(spec.method.name)  # a record opens without its method
+    if not spec.training.steps or (known and known.trains == "head"):
         return None
     chosen = spec.method.options.get("layers_to_transform")
     if chosen is None:
