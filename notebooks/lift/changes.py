@@ -43,7 +43,7 @@ def changes(
     """
     layers = adapted_modules(learner.model)
     labels = learner.problem.labels
-    dtype = next(iter(layers.values())).get_base_layer().weight.dtype if layers else torch.float32
+    dtype = learner.core.get_input_embeddings().weight.dtype
     base = load_base(learner.spec.model, learner.kind, labels, dtype, learner.revision)
     for name in pick(list(layers) or find_targets(base.model, roles)):
         before = matrix(base.model.get_submodule(name)).detach().to(learner.device).float()

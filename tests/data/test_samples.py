@@ -227,7 +227,7 @@ def test_every_record_rests_on_listed_rows_and_a_pinned_model(records):
     for record in records:
         assert REVISIONS[record.spec.model] == record.outcome.model_revision
     for name in {record.spec.data.name for record in records}:
-        parts = [SUITES[name].train, *SUITES[name].tests] if name in SUITES else members(name)
+        parts = [*SUITES[name].train, *SUITES[name].tests] if name in SUITES else members(name)
         for part in parts:
             if not part.startswith(("digits", "generated/", "prepared/")):
                 assert re.sub(r"^(dtd10\w*)/.*", r"\1", part) in NAMES

@@ -36,7 +36,10 @@ SEQUENCES = sorted(set(_IN_TURN.methods).union(*_IN_TURN.extra["families"].value
 def word_problems(tmp_path_factory):
     root = tmp_path_factory.mktemp("data")
     for suite in (SUITES["suites/math_10k"], SUITES["suites/metamath"]):
-        for name, split in [(suite.train, "train"), *((each, "test") for each in suite.tests)]:
+        for name, split in [
+            *((each, "train") for each in suite.train),
+            *((each, "test") for each in suite.tests),
+        ]:
             columns, count = SOURCES[name].columns, 20 if split == "train" else 1
             rows = {columns["answer"]: ["The answer is: 2"] * count}
             rows.setdefault(columns["references"], ["C" if "aqua" in name else "2"] * count)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 from datasets import Dataset, concatenate_datasets
 
-from adapterbook.data import builtin, cutting
+from adapterbook.data import builtin, cutting, scoring
 from adapterbook.data.fetching import class_folders, task_rows
 from adapterbook.data.sources import (
     ALIASES,
@@ -22,7 +23,7 @@ from adapterbook.data.sources import (
     local_folder,
     members,
 )
-from adapterbook.data.task import PREPARED, Kind, Task, load_tasks
+from adapterbook.data.task import PREPARED, Kind, Task, cells, load_tasks
 from adapterbook.errors import InputError, unknown
 
 _BUILTIN: dict[str, Callable[[], Dataset]] = {
@@ -212,16 +213,29 @@ def _problems(suite: Suite, name: str, split: str, whole: bool) -> Dataset:
         rows = task_rows(name, SOURCES[name], split, whole)
     else:
         rows = builtin.problems(name, split)
+    if (suite.metric, name) == ("chain_accuracy", "gsm8k/main"):
+        rows = _as_chains(rows)
     if not suite.instruction:
         return rows
     return rows.add_column("instruction", [suite.instruction] * len(rows), new_fingerprint="told")
+
+
+def _as_chains(rows: Dataset) -> Dataset:
+    """Keep only the calculator's steps of each solution, and only the rows that they solve."""
+    chains = list(map(scoring.chain, cells(rows, "answer")))
+    rows = Dataset.from_dict(rows.to_dict() | {"answer": chains})
+    return cutting.take(rows, np.flatnonzero(chains))
+
+
+def _training_set(suite: Suite, whole: bool) -> Dataset:
+    return concatenate_datasets([_problems(suite, each, "train", whole) for each in suite.train])
 
 
 def questions(name: str, whole: bool = False) -> tuple[Dataset, Dataset]:
     """Return a suite's whole training set, and all its test questions, leaked or not."""
     suite = SUITES[name]
     tests = [_problems(suite, each, "test", whole) for each in suite.tests]
-    return _problems(suite, suite.train, "train", whole), concatenate_datasets(tests)
+    return _training_set(suite, whole), concatenate_datasets(tests)
 
 
 def _suite(name: str, test: bool, seed: int, whole: bool) -> Task:
@@ -233,7 +247,7 @@ def _suite(name: str, test: bool, seed: int, whole: bool) -> Task:
     if test:
         source, asked = questions(name, whole)
     else:
-        source, asked = _problems(suite, suite.train, "train", whole), None
+        source, asked = _training_set(suite, whole), None
     count = min(len(source) // 10, _MOST_HELD)
     rest, solved = cutting.hold_out(source, count, False, seed=0)  # no seed moves it
     train, validation = cutting.hold_out(rest, count, False, seed)

@@ -60,6 +60,21 @@ def equation(reply: str) -> float | None:
     return value if math.isfinite(value) else None
 
 
+def last_step(reply: str) -> float | None:
+    """Work out the end of a first line such as ``48/2=24; x=48+24``."""
+    return equation(reply.strip().partition("\n")[0].rpartition(";")[2])
+
+
+def chain(solution: str) -> str | None:
+    """Cut one of GSM8K's solutions down to its calculator's steps, for :func:`last_step`.
+
+    There is none if the last step does not give the final answer.
+    """
+    *earlier, last = re.findall(r"<<(.+?)>>", solution) or [""]
+    steps = "; ".join([*earlier, f"x={last.partition('=')[0]}"])
+    return steps if _is_right(last_step(steps), _as_answer(reference(solution))) else None
+
+
 def _value(node: ast.expr) -> float:
     match node:
         case ast.Constant(int() | float() as number):
@@ -119,6 +134,7 @@ def _as_answer(text: str) -> Answer:
 #: How each metric reads a reply to a question that offers no choices.
 READERS: dict[str, Reader] = {
     "equation_accuracy": equation,
+    "chain_accuracy": last_step,
     "number_accuracy": last_number,
     "stated_accuracy": stated,
 }

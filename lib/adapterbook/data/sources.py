@@ -202,9 +202,9 @@ BESIDE_NOTEBOOKS = {
 
 @dataclass(frozen=True)
 class Suite:
-    """Word problems: one set to train on, and several to test on that count equally."""
+    """Word problems: some sets to train on, and several to test on that count equally."""
 
-    train: str
+    train: tuple[str, ...]
     tests: tuple[str, ...]
     metric: str
     #: What stands before each question.
@@ -219,12 +219,14 @@ _SEVEN = tuple(
     f"arithmetic/{name}"
     for name in ("multiarith", "gsm8k", "addsub", "aqua", "singleeq", "svamp", "mawps")
 )
+_NUMERIC = tuple(name for name in _SEVEN if name != "arithmetic/aqua")
 _MADE_UP = ("generated/small", "generated/large", "generated/choices")
 SUITES = {
-    "suites/equations": Suite("arithmetic/mawps", _SEVEN, "equation_accuracy"),
-    "suites/math_10k": Suite("arithmetic/math_10k", _SEVEN, "number_accuracy", _ALPACA),
-    "suites/metamath": Suite("metamathqa", ("gsm8k/main", "math"), "stated_accuracy", _ALPACA),
-    "generated/equations": Suite("generated/small", _MADE_UP, "equation_accuracy"),
+    "suites/equations": Suite(("arithmetic/mawps",), _SEVEN, "equation_accuracy"),
+    "suites/chains": Suite(("gsm8k/main", "arithmetic/mawps"), _NUMERIC, "chain_accuracy"),
+    "suites/math_10k": Suite(("arithmetic/math_10k",), _SEVEN, "number_accuracy", _ALPACA),
+    "suites/metamath": Suite(("metamathqa",), ("gsm8k/main", "math"), "stated_accuracy", _ALPACA),
+    "generated/equations": Suite(("generated/small",), _MADE_UP, "equation_accuracy"),
 }
 
 

@@ -19,7 +19,7 @@ _SETTINGS = (
 #: The fields of a data spec that leave its rows as they are.
 _ENCODING = {
     *("max_length", "max_instruction_length", "max_answer_length", "keep_end"),
-    *("image_size", "normalise", "cue", "beams", "final_only"),
+    *("image_size", "normalise", "cue", "beams", "final_only", "max_replies"),
 }
 
 
@@ -82,7 +82,7 @@ def data_files(name: str) -> dict[str, list[Path]]:
     elif name.startswith(("dtd10/", "dtd10_original/")):
         parts = [name.partition("/")[0]]
     elif name.startswith("suites/"):
-        parts = [SUITES[name].train, *SUITES[name].tests] if name in SUITES else parts
+        parts = [*SUITES[name].train, *SUITES[name].tests] if name in SUITES else parts
     return {part: list(walk(root / part)) if (root / part).is_dir() else [] for part in parts}
 
 

@@ -83,6 +83,9 @@ class Data(Frozen):
     max_eval: PositiveInt | None = None
     #: The most validation rows, in place of ``max_eval``.
     max_validation: PositiveInt | None = None
+    #: Of word problems, the most validation rows of each set that the model replies to. Replies are
+    #: slow, and the loss that chooses a rate needs none: it takes every validation row.
+    max_replies: PositiveInt | None = Field(default=None, exclude_if=lambda value: value is None)
     #: The most validation rows of each class, and the most test rows. With it, these and ``shots``
     #: are drawn before the classes are cut, so that any number of tasks share the same rows.
     eval_shots: PositiveInt | None = None

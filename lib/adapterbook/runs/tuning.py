@@ -11,6 +11,8 @@ from adapterbook.runs.spec import FIRST_PILOT, Spec
 
 #: A collapse loses half of the lead over the floor, and at least this many points.
 _COLLAPSE = 5.0
+#: On word problems, whose few replies give a noisy score, it multiplies the answer loss by this.
+_RISE = 1.5
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,11 @@ class Tuning:
     @property
     def collapse(self) -> float:
         """The lowest rate that diverged, or scored far under a lower one. Infinite if none did."""
-        peak = -math.inf
+        peak, least = -math.inf, math.inf
         for trial in self.trials:
             fell = peak - trial.score > max((peak - trial.floor) / 2, _COLLAPSE)
+            if loss := trial.outcome.metrics.get("answer_loss"):
+                fell, least = loss > _RISE * least, min(least, loss)
             if fell or trial.outcome.status == "diverged":
                 return trial.spec.training.lr
             peak = max(peak, trial.score)

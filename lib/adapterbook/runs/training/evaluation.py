@@ -11,7 +11,7 @@ from datasets import Dataset
 from torch.nn.functional import cross_entropy
 
 from adapterbook.data import scoring
-from adapterbook.data.cutting import identities
+from adapterbook.data.cutting import identities, of_each_set
 from adapterbook.data.task import Task, short_hash
 from adapterbook.methods.bridge import adapted_modules
 from adapterbook.runs.record import Marks
@@ -34,7 +34,9 @@ class Exam:
     @classmethod
     def of(cls, learner: Learner, task: Task, split: str) -> "Exam":
         """Encode a split."""
-        rows = getattr(task, split)
+        rows, most = getattr(task, split), learner.spec.data.max_replies
+        if most and split == "validation" and task.metric in scoring.READERS:
+            rows = of_each_set(rows, most, learner.spec.data.split_seed)
         train = scoring.gold(task.train) if learner.spec.protocol == 2 else []
         return cls(task.metric, learner.encode(rows), scoring.gold(rows), task, rows, train)
 
@@ -128,6 +130,13 @@ def marks(learner: Learner, exams: Sequence[Exam], answers: Sequence[list[Any]])
     for at in sorted(range(len(names)), key=names.__getitem__):
         parts.setdefault(names[at][0], []).append(scores[at])
     return Marks.of(short_hash(sorted(names)), list(parts.values()))
+
+
+def answer_losses(learner: Any, rows: Dataset) -> tuple[float, Marks]:
+    """Return the loss for each answer token, and marks for the rows whose mean it is."""
+    examples = learner.encode(rows)
+    parts = learner.row_losses(examples) / examples.targets().mean()
+    return parts.mean().item(), Marks.of(short_hash(identities(rows)), [parts.tolist()])
 
 
 def _pooled(exams: Sequence[Exam]) -> list[Any]:

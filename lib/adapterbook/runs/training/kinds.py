@@ -309,6 +309,22 @@ class Writer(Learner):
             output_layer = self.core.get_output_embeddings()
             return answer_loss(net, output_layer, batch, routed=self.method.routed)
 
+    def row_losses(self, examples: Examples) -> Tensor:
+        """Return each example's loss, summed over the tokens of its answer."""
+
+        def read(rows: Sequence[Row]) -> list[Tensor]:
+            batch, layer = self.on_device(self.collate(rows)), self.core.get_output_embeddings()
+            if self.encoder.causal:
+                routed = self.method.routed
+                tokens = answer_loss(self.net, layer, batch, routed=routed, reduction="none")
+            else:
+                wanted = batch["labels"] != IGNORE
+                logits = self.net(**batch).logits[wanted].float()
+                tokens = cross_entropy(logits, batch["labels"][wanted], reduction="none")
+            return [row.sum() for row in tokens.cpu().split([len(r["answer"]) for r in rows])]
+
+        return finite(torch.stack(self._by_rows(self.lowered(examples), read, self._budget() // 4)))
+
     def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
         limit = new_tokens or self.spec.data.max_answer_length
         return self._each(examples, lambda batch: self._generate(batch, limit), limit)
@@ -333,7 +349,9 @@ def _stop_at_nan(tokens: Tensor, scores: Tensor) -> Tensor:
     return scores
 
 
-def answer_loss(model: Any, output_layer: nn.Module, batch: Batch, *, routed: bool) -> Tensor:
+def answer_loss(
+    model: Any, output_layer: nn.Module, batch: Batch, *, routed: bool, reduction: str = "mean"
+) -> Tensor:
     """Return the model's own loss, computing logits only where an answer token is predicted.
 
     In a small model the output layer is a good part of the work, and most tokens are prompt.
@@ -343,6 +361,7 @@ def answer_loss(model: Any, output_layer: nn.Module, batch: Batch, *, routed: bo
         output_layer: Its projection onto the vocabulary.
         batch: ``input_ids``, ``attention_mask`` and ``labels``.
         routed: Whether the model routes on its prompt, whose end it can no longer read from labels.
+        reduction: ``none`` gives each answer token's loss, row after row.
     """
     inputs = dict(batch)
     labels = inputs.pop("labels")
@@ -356,4 +375,4 @@ def answer_loss(model: Any, output_layer: nn.Module, batch: Batch, *, routed: bo
 
     with output_layer.register_forward_pre_hook(select):
         logits = model(**inputs, use_cache=False).logits
-    return cross_entropy(logits[0].float(), targets[wanted])
+    return cross_entropy(logits[0].float(), targets[wanted], reduction=reduction)

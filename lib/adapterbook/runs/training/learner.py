@@ -110,8 +110,11 @@ class Learner(ABC):
         self.gather: Callable[[], None] = lambda: None
         self._check()
 
-        # Full fine-tuning keeps float32 weights, since its steps would vanish in bf16.
-        half = spec.precision == "bf16" and self.method.trains != "model"
+        # Full fine-tuning keeps float32 weights, since its steps would vanish in bf16. Under the
+        # blocks that it trains, it reads the same model as every adapter.
+        full = self.method.trains == "model"
+        whole = full and spec.method.options.get("layers_to_transform") is None
+        half = spec.precision == "bf16" and not whole
         process.reseed(spec.seed, "head")
         self._source: Hashable = None
         base = self._load(torch.bfloat16 if half else torch.float32, revision)
@@ -125,6 +128,11 @@ class Learner(ABC):
         self.model = self.net = self._adapt(base)
         self.head = self._find_head()
         self._lower = self._find_lower()
+        if full and half:
+            for weight in set(self.core.parameters()) - (
+                self._lower.weights if self._lower else set()
+            ):
+                weight.data = weight.data.float()
         if spec.training.checkpointing:
             self._enable_checkpointing()
         self.driver = adapting.driver(spec, self.model)

@@ -20,8 +20,11 @@ class _Reached(Exception):
 class Lower:
     """Lets a model take ``lower``, the output of some blocks, and then skip those blocks."""
 
-    def __init__(self, core: nn.Module, blocks: Sequence[nn.Module]) -> None:
-        self.blocks = blocks
+    def __init__(
+        self, core: nn.Module, blocks: Sequence[nn.Module], weights: set[nn.Parameter]
+    ) -> None:
+        #: The blocks, and all the weights that decide their output.
+        self.blocks, self.weights = blocks, weights
         #: What follows the output, if a block returns a tuple.
         self.rest: tuple[None, ...] | None = None
         Wrap(core, "forward", self._forward, keywords=("lower",))
@@ -38,12 +41,14 @@ class Lower:
         ((name, count),) = found.items()
         if not (first := min(block_numbers(layers, count))):
             return None
+        weights: set[nn.Parameter] = set()
         for path, module in core.named_modules():
             if path == f"{name}.{first}":
                 break
             if path and not f"{name}.".startswith(f"{path}."):
                 remove_dropout(module)
-        return cls(core, [core.get_submodule(f"{name}.{index}") for index in range(first)])
+                weights.update(each for each in module.parameters() if not each.requires_grad)
+        return cls(core, [core.get_submodule(f"{name}.{index}") for index in range(first)], weights)
 
     def read(self, run: Callable[[], object]) -> Tensor | None:
         """Return the blocks' output as ``run`` calls the model, unless it is several tensors."""

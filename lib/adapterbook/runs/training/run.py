@@ -21,7 +21,16 @@ from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, bf16, kept, process, saved
 from adapterbook.runs.training.bench import Bench, probe
 from adapterbook.runs.training.encoding import Examples, Row
-from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, floor, loss, mark, marks
+from adapterbook.runs.training.evaluation import (
+    Exam,
+    answer_losses,
+    evaluate,
+    fastest,
+    floor,
+    loss,
+    mark,
+    marks,
+)
 from adapterbook.runs.training.learner import Diverged, Problem
 from adapterbook.runs.training.loop import fit
 from adapterbook.runs.training.saved import Checkpoints, History
@@ -172,14 +181,16 @@ class _Run:
     def _measure(self) -> dict[str, Any]:
         learner, split = self.learner, self.spec.split
         metrics: dict[str, float] = {split: self.history.overall[-1]}
+        last, found = self.exams[split][-1], {}
         if split != "validation":
             with fastest(learner):
                 metrics["validation"] = evaluate(learner, self.exams["validation"])[1]
-                if (solved := self.tasks[-1].solved) is not None:
-                    metrics["answer_loss"] = learner.mean_loss(learner.encode(solved))
-        elif (last := self.exams[split][-1]).metric in scoring.READERS:
+        held = last.task.validation if split == "validation" else last.task.solved
+        if last.metric in scoring.READERS and held is not None:
             with fastest(learner):
-                metrics["answer_loss"] = learner.mean_loss(last.examples)
+                metrics["answer_loss"], losses = answer_losses(learner, held)
+            if self.spec.protocol == 2:
+                found["answer_losses"] = losses.model_dump()
         if self.spec.protocol == 2 and split == "validation":
             with fastest(learner):
                 known = metrics.get("answer_loss") if len(self.tasks) == 1 else None
@@ -188,8 +199,8 @@ class _Run:
         sizes = learner.sizes() | {"stored_bytes": saved.save(learner, self.workdir / "adapter")}
         bench = Bench(learner, self.spec)
         bench.exams = self.exams[split]
-        found = {name: measure(bench) for name, measure in self.probes.items()}
-        if (last := self.exams[split][-1]).metric in scoring.READERS:
+        found |= {name: measure(bench) for name, measure in self.probes.items()}
+        if last.metric in scoring.READERS:
             found["sets"] = scoring.by_set(last.metric, self.answers[-1], last.gold, last.train)
         marked = self.spec.protocol == 2 or (self.spec.data.folder and split == "test")
         each = marks(learner, self.exams[split], self.answers) if marked else None

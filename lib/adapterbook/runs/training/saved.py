@@ -68,6 +68,9 @@ def save(learner: Learner, folder: Path) -> int:
                     name_classes(learner.core.config, learner.problem.labels)
                 whole = {"max_shard_size": "1000GB", "save_original_format": False}
                 learner.core.save_pretrained(draft, **whole)
+                # Frozen lower blocks may be in bf16, which would round the others as they load.
+                learner.core.config.dtype = torch.float32
+                learner.core.config.save_pretrained(draft)
             else:
                 learner.save_weights(draft)
             if learner.probe:
