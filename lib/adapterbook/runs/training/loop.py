@@ -94,13 +94,14 @@ def _take_steps(
         attachment.drive(learner.driver)
 
     net = learner.net if accelerator.is_fsdp2 else accelerator.prepare(learner.net)
-    net.zero_grad()
+    net.train().zero_grad()
+    # Walking a small model's modules at every step would take a fifth of the step.
+    weights = list(net.parameters())
     learner.core.config.use_cache = False
     try:
         for step in range(start, training.steps):
             # Each step is seeded afresh, so that a checkpoint needs no generator's state.
             process.reseed(spec.seed, "step", learner.task, rank, step)
-            net.train()
             losses = []
             for index, part in enumerate(np.array_split(batches[step], parts), 1):
                 mine = np.array_split(part, world)[rank]
@@ -115,10 +116,11 @@ def _take_steps(
                 losses.append(loss.detach())
 
             # With no limit this only turns a norm that overflows into NaN, which ends the run.
-            accelerator.clip_grad_norm_(net.parameters(), training.clip or math.inf)
+            accelerator.clip_grad_norm_(weights, training.clip or math.inf)
             optimizer.step()
             schedule.step()
-            net.zero_grad()
+            for weight in weights:
+                weight.grad = None
 
             mean_loss = accelerator.reduce(torch.stack(losses).mean(), "mean").item()
             stats = {f"adapterbook/{name}": value for name, value in attachment.stats().items()}
