@@ -190,7 +190,7 @@ class _Run:
             with fastest(learner):
                 metrics["answer_loss"], losses = answer_losses(learner, held)
             if self.spec.protocol == 2:
-                found["answer_losses"] = losses.model_dump()
+                found["answer_losses"] = losses.model_dump(mode="json")
         if self.spec.protocol == 2 and split == "validation":
             with fastest(learner):
                 known = metrics.get("answer_loss") if len(self.tasks) == 1 else None
