@@ -3,13 +3,12 @@
 format: 1
 
 common:
+  protocol: 2
   # Every method takes its rate from a grid, so `lr` is only a placeholder.
-  training: {lr: 2e-4, warmup: 0.03}
+  training: {lr: 2e-4}
   seeds: 4
   always_widen: true
   widen: 1
-  # Accuracy on a few validation questions would leave the rate to luck.
-  tune_by: answer_loss
   methods:
     frozen: {training: {steps: 0}}
     full: {}
@@ -57,24 +56,26 @@ smoke:
 
 cpu:
   model: HuggingFaceTB/SmolLM2-135M
-  # The answer to learn is an equation. One epoch, and 24 questions of each test set.
+  # The answer to learn is a calculator's steps. The loss takes every held-out row.
   data:
-    name: suites/equations
-    max_train: 480
-    max_eval: 24
-    max_validation: 96
+    name: suites/chains
+    max_train: 2000
+    max_eval: 16
+    max_validation: 500
+    max_replies: 2
     max_length: 192
-    max_answer_length: 28
-  training: {steps: 60, batch_size: 8}
-  rates: [3e-4, 1e-3, 3e-3]
+    max_answer_length: 64
+  # One epoch.
+  training: {steps: 250, batch_size: 8}
+  rates: [1e-3, 3e-3, 9e-3]
   # Rank 16 is 4.6% of the projections, as rank 128 is 4.9% of LLaMA-2-7B's.
   methods:
-    full: {rates: [1e-4, 3e-4, 1e-3]}
-    lora: &doubled {options: {r: 16, lora_alpha: 32}}
+    full: {options: &top {layers_to_transform: [-4, -3, -2, -1]}, rates: [3.33e-4, 1e-3, 3e-3]}
+    lora: &doubled {options: {<<: *top, r: 16, lora_alpha: 32}}
     dora: *doubled
-    pissa: {options: {r: 16, lora_alpha: 16}}
-    s2ft: {options: {share: 0.092}, rates: [1e-3, 3e-3, 1e-2]}
-    lift: &budget {options: {r: 16}, rates: [1e-3, 3e-3, 1e-2]}
+    pissa: {options: {<<: *top, r: 16, lora_alpha: 16}}
+    s2ft: {options: {<<: *top, share: 0.092}}
+    lift: &budget {options: {<<: *top, r: 16}, rates: [3e-3, 9e-3, 2.7e-2]}
     LIFT_MLP: *budget
     Largest weights: *budget
     Largest gradients: *budget
@@ -83,10 +84,8 @@ cpu:
   extra:
     # This model's weights spread about ten times as widely as LLaMA-2-7B's.
     noise: 0.1
-    # Steps between selections, beside the default and a fixed mask.
-    intervals: [4, 31]
-    # Ranks are measured in every third block, and overlaps on this many directions.
-    every: 3
+    # Ranks are measured in every trained block, and overlaps on this many directions.
+    every: 1
     directions: 16
 
 # The authors' scripts for LLaMA-2-7B, with a grid around each rate. They stop an answer at 256 tokens;
@@ -102,7 +101,7 @@ paper:
     max_answer_length: 512
     cue: "\n\n### Response:"
     beams: 4
-  training: {steps: 1850, batch_size: 16, accumulate: 4, checkpointing: true}
+  training: {steps: 1850, batch_size: 16, accumulate: 4, warmup: 0.03, checkpointing: true}
   rates: [1e-4, 2e-4, 4e-4]
   methods:
     full: {rates: [2.5e-5, 5e-5, 1e-4]}
