@@ -3,7 +3,7 @@ format: 1
 
 common:
   protocol: 2
-  data: {name: glue/sst2}
+  data: {name: glue/cola}
   # Every method takes its rate from a grid, so `lr` is only a placeholder.
   training: {lr: 1e-3, betas: [0.9, 0.999], zero_rows: true}
   always_widen: true
@@ -17,7 +17,9 @@ common:
     AdaMSS-base: {name: adamss, options: {allocation: null}}
     adamss: {}
   extra:
-    tasks: [glue/sst2, glue/cola]
+    tasks: [glue/cola, glue/sst2]
+    # Whether each task has its own rates, or all take those of the first.
+    tune_each: false
     # Steps for the tasks that do not take the scale's.
     lengths: {}
 
@@ -38,15 +40,14 @@ cpu:
   # Two epochs.
   training: {steps: 400, batch_size: 16, head_lr: 1e-3, dropout: false}
   seeds: 6
-  rates: [1e-3, 3e-3, 9e-3]
+  rates: [1.5e-3, 3e-3, 6e-3]
   methods:
-    frozen: {rates: [3.33e-4, 1e-3, 3e-3]}
-    LoRA, rank 1: &higher {options: &top {layers_to_transform: [-3, -2, -1]}, rates: [3e-3, 9e-3, 2.7e-2]}
+    LoRA, rank 1: {options: &top {layers_to_transform: [-3, -2, -1]}}
     LoRA, rank 8: {options: *top}
     # Its size does not shrink with depth. On a quarter of RoBERTa-Base's blocks, it takes a quarter
     # of its rank.
-    wegeft: {<<: *higher, options: {<<: *top, r: 4, lora_alpha: 4}}
-    AdaMSS-base: *higher
+    wegeft: {options: {<<: *top, r: 4, lora_alpha: 4}}
+    AdaMSS-base: &higher {options: *top, rates: [6e-3, 1.2e-2, 2.4e-2]}
     adamss: *higher
 
 # A hundred epochs of 32 texts. The authors report the best epoch on the split that is our test, and
@@ -68,5 +69,6 @@ paper:
     lora_pro: {options: *eight, rates: [2e-5, 1e-4, 5e-4]}
     loretta: {}
   extra:
+    tune_each: true
     tasks: [glue/sst2, glue/qnli, glue/mrpc, glue/cola, glue/rte, glue/stsb]
     lengths: {glue/mrpc: 9200, glue/cola: 21400, glue/sst2: 204000, glue/rte: 6200, glue/stsb: 14400}
