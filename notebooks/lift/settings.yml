@@ -59,14 +59,14 @@ cpu:
   # The answer to learn is a calculator's steps. The loss takes every held-out row.
   data:
     name: suites/chains
-    max_train: 2000
+    max_train: 1600
     max_eval: 16
     max_validation: 500
     max_replies: 2
     max_length: 192
     max_answer_length: 64
   # One epoch.
-  training: {steps: 250, batch_size: 8}
+  training: {steps: 200, batch_size: 8}
   rates: [1e-3, 3e-3, 9e-3]
   # Rank 16 is 4.6% of the projections, as rank 128 is 4.9% of LLaMA-2-7B's.
   methods:
