@@ -3,24 +3,22 @@
 format: 1
 
 common:
+  protocol: 2
   # Every method takes its rate from a grid, so `lr` is only a placeholder.
-  training: {lr: 2e-4, warmup: 0.03}
+  training: {lr: 2e-4}
   seeds: 4
   always_widen: true
   widen: 1
-  # Accuracy on a few validation questions would leave the rate to luck.
-  tune_by: answer_loss
   methods:
     frozen: {training: {steps: 0}}
     full: {}
     lora: {options: &all {target_modules: [attention, mlp]}}
     pissa: {options: *all}
-    lora_pro: {options: *all}
-    loretta: {}
     adamss: {options: {<<: *all, r: 3}}
   extra:
-    # The second set of targets.
-    few: [query, value]
+    # Further rivals of AdaMSS and PiSSA, by set of targets. The test averages the sets.
+    targets:
+      Every projection: {modules: [attention, mlp], rivals: [lora]}
 
 smoke:
   model: tiny/llama
@@ -31,28 +29,26 @@ smoke:
   methods:
     lora: &two {options: {r: 2}}
     pissa: *two
-    lora_pro: *two
     adamss: {options: {subspaces: 2, segmentation: random}}
 
 cpu:
   model: HuggingFaceTB/SmolLM2-135M
   data:
-    name: suites/equations
-    max_train: 480
-    max_eval: 24
-    max_validation: 96
+    name: suites/chains
+    max_train: 1600
+    max_eval: 16
+    max_validation: 500
+    max_replies: 2
     max_length: 192
-    max_answer_length: 28
-  training: {steps: 60, batch_size: 8}
-  rates: [3e-4, 1e-3, 3e-3]
+    max_answer_length: 64
+  training: {steps: 200, batch_size: 8}
+  rates: [1e-3, 3e-3, 9e-3]
   methods:
-    full: {rates: [1e-4, 3e-4, 1e-3]}
-    lora: &doubled {options: {r: 16, lora_alpha: 32}}
-    pissa: {options: {r: 16, lora_alpha: 16}}
-    # It moves the weight as full fine-tuning would, and so takes the same rates.
-    lora_pro: {<<: *doubled, rates: [1e-4, 3e-4, 1e-3]}
-    loretta: {rates: [3e-3, 1e-2, 3e-2]}
-    adamss: {options: {basis_rank: 50}, rates: [1e-2, 3e-2, 0.1]}
+    full: {options: &top {layers_to_transform: [-4, -3, -2, -1]}, rates: [3.33e-4, 1e-3, 3e-3]}
+    lora: {options: {<<: *top, r: 16, lora_alpha: 32}}
+    pissa: {options: {<<: *top, r: 16, lora_alpha: 16}}
+    # Twice the authors' rank, as PiSSA has, keeps the ratio of the two sizes near the paper's.
+    adamss: {options: {<<: *top, r: 6}, rates: [6e-3, 1.8e-2, 5.4e-2]}
 
 # The authors give AdaMSS's rate, and not its budget or the rivals' rates.
 # Full fine-tuning is in float32, and needs a GPU of about 110 GB.
@@ -65,7 +61,7 @@ paper:
     max_length: 512
     max_answer_length: 512
     cue: "\n\n### Response:"
-  training: {steps: 25000, batch_size: 4, betas: [0.9, 0.999], checkpointing: true}
+  training: {steps: 25000, batch_size: 4, betas: [0.9, 0.999], warmup: 0.03, checkpointing: true}
   rates: [2e-5, 1e-4, 6e-4]
   methods:
     full: {rates: [5e-6, 2e-5, 1e-4]}
@@ -75,3 +71,7 @@ paper:
     loretta: &higher {rates: [2e-4, 6e-4, 2e-3]}
     # A normalised cut of 11,008 rows is costly, and the authors' code takes k-means.
     adamss: {<<: *higher, options: {segmentation: kmeans}}
+  extra:
+    targets:
+      Every projection: {rivals: [lora, lora_pro]}
+      Query and value: {modules: [query, value], rivals: [loretta]}
