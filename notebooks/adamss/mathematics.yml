@@ -16,7 +16,7 @@ common:
     pissa: {options: *all}
     adamss: {options: {<<: *all, r: 3}}
   extra:
-    # Further rivals of AdaMSS and PiSSA, by set of targets. The test averages the sets.
+    # The sets of targets, which the test averages, and the further rivals on each.
     targets:
       Every projection: {modules: [attention, mlp], rivals: [lora]}
 

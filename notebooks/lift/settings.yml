@@ -29,6 +29,10 @@ common:
     shares: [0.01, 0.025, 0.05, 0.085, 0.12]
     # The methods whose step the section on memory measures.
     measured: [full, lora, lift, LIFT_MLP]
+    # What changes for those runs, whose scores do not matter.
+    memory: {}
+    # Seeds of the arms that no verdict rests on.
+    lesser_seeds: 4
 
 smoke:
   model: tiny/llama
@@ -87,6 +91,13 @@ cpu:
     # Ranks are measured in every trained block, and overlaps on this many directions.
     every: 1
     directions: 16
+    # Steps between selections, beside the default and a fixed mask.
+    intervals: []
+    lesser_seeds: 1
+    memory:
+      options: {layers_to_transform: null}
+      data: {max_train: 64, max_validation: 1, max_answer_length: 32}
+      training: {steps: 10}
 
 # The authors' scripts for LLaMA-2-7B, with a grid around each rate. They stop an answer at 256 tokens;
 # here one limit serves training too, so it is longer.

@@ -1,17 +1,17 @@
-"""What the chapters on word problems share: their tables."""
+"""What the chapters on word problems share: their gates, their figure and their tables."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Any
 
+import matplotlib.pyplot as plt
 import pandas as pd
 
 from adapterbook import report
-from adapterbook.runs import Record
+from adapterbook.runs import Lab, Record
 
 #: Records by label.
 Runs = Mapping[str, Sequence[Record]]
-#: A final run's answer loss is taken for each answer token, on rows that nothing else has read.
-MEASURES = {"Mean accuracy over the sets": "score", "Answer loss (lower is better)": "answer_loss"}
 NAMES = {
     "multiarith": "MultiArith",
     "gsm8k": "GSM8K",
@@ -24,6 +24,29 @@ NAMES = {
 }
 
 
+def gated(lab: Lab) -> dict[str, Any]:
+    """Show the set-up's two gates, and return what ``report.claim`` needs to judge under them."""
+    frozen, lora, full = lab.pilot(lab.tune(lab.specs("frozen", "lora", "full"))).values()
+    loss: dict[str, Any] = {"value": "answer_loss", "scale": lab.scale}
+    gates = [
+        report.gate("LoRA lowers the frozen model's loss", frozen, less=lora, above=0.5, **loss),
+        report.gate("full fine-tuning's loss is under LoRA's", lora, less=full, above=0.01, **loss),
+    ]
+    floor = lab.final(lab.specs("frozen"), seeds=1)["frozen"]
+    return {"scale": lab.scale, "gates": gates, "frozen": floor}
+
+
+def loss_gap(runs: Runs, first: str, second: str) -> report.Estimate:
+    """Estimate one label's answer loss less another's, over seeds and held-out problems."""
+    return report.paired(runs[first], runs[second], "answer_loss", test_noise="answer_losses")
+
+
+def colours(runs: Runs) -> dict[str, str]:
+    """Give the masks that are not LIFT's own their own colours."""
+    shades = {"Random": "#7a5c45", "Largest": "#555555", "Least": "#555555"}
+    return {label: shades[word] for label in runs if (word := label.split()[0]) in shades}
+
+
 def marks(runs: Runs) -> dict[str, dict[str, float]]:
     """Return the marks of the first run that finished, for what all runs share."""
     finished = (record for each in runs.values() for record in each if record.finished)
@@ -34,18 +57,36 @@ def _unparsed(record: Record) -> float:
     return fmean(own["unparsed"] for own in report.found(record, "sets").values())
 
 
-def table(runs: Runs) -> pd.DataFrame:
-    """Tabulate accuracy beside the answer loss, the unparsed replies, the rate and the sizes.
+def show(runs: Runs, frozen: Sequence[Record]) -> pd.DataFrame:
+    """Draw each seed's answer loss, its difference from the first label's, and its accuracy.
 
-    The last row is the floor, which the best constant answer to each set would score.
+    Return their means, with the unparsed replies, the rates and the sizes.
     """
-    frame = report.results(runs, {"accuracy": "score", "unparsed %": _unparsed})
-    shown, summary = report.means(frame, columns="measure"), report.summary(runs)
-    losses = report.means(report.results(runs, ["answer_loss"]), form=".3f")
-    shown.insert(1, "answer loss", losses["value"])
-    shown = shown.join(summary[["rate", "trainable", "stored kB"]])
-    shown.loc["Floor", "accuracy"] = next((text for text in summary["floor"] if text != "-"), "-")
-    return shown.fillna("-")
+    frame = report.table(runs, loss="answer_loss", unparsed=_unparsed)
+    first = frame["label"].iloc[0]
+    own = frame[frame["label"] == first].set_index("seed")["loss"]
+    frame["less"] = frame["loss"] - frame["seed"].map(own)
+    _, axes = plt.subplots(1, 3, figsize=(6.8, 1.4 + 0.32 * len(runs)), sharey=True)
+    look: dict[str, Any] = {"colours": colours(runs)}
+    levels = {"frozen": frozen[0].score, "Majority answer": frozen[0].floor}
+    report.dots(frame, "loss", xlabel="Held-out loss", ax=axes[0], **look)
+    report.dots(frame, "less", xlabel="Less the top row's", ax=axes[1], **look)
+    report.dots(frame, "score", xlabel="Test accuracy", levels=levels, ax=axes[2], **look)
+    axes[1].axvline(0, color="#555555", linewidth=1)
+    axes[2].legend(loc="lower right", bbox_to_anchor=(1, 1), borderaxespad=0)
+    for ax in axes:
+        ax.locator_params(axis="x", nbins=3)
+    plt.show()
+
+    frame["seeds"] = frame.groupby("label")["seed"].transform("size")
+    forms = {"seeds": ".0f", "loss": ".3f", "less": "+.3f", "score": ".1f", "unparsed": ".0f"}
+    headings = {
+        "less": f"less {report.title(first)}'s",
+        "score": "accuracy",
+        "unparsed": "unparsed %",
+    }
+    shown = report.means(frame, list(forms), form=forms).rename(columns=headings)
+    return shown.join(report.summary(runs)[["rate", "trainable"]])
 
 
 def by_set(runs: Runs) -> pd.DataFrame:

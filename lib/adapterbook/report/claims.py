@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from adapterbook.errors import InputError, unknown
 from adapterbook.formats import FORMAT
-from adapterbook.report.intervals import Estimate, Expect, p_value, paired, verdict
+from adapterbook.report.intervals import Estimate, Expect, average, p_value, paired, verdict
 from adapterbook.report.style import title
 from adapterbook.report.tables import Measure, measured
 from adapterbook.runs.files import read_text
@@ -73,7 +73,8 @@ def gate(
 
     Args:
         statement: What must hold, in words.
-        runs: One label's records from ``Lab.pilot``, or from a study of those.
+        runs: One label's records from ``Lab.pilot``, or from a study of those. Several data sets
+            are averaged within each seed.
         value: What to measure in each.
         less: Another label's, whose values are subtracted seed by seed.
         above: What the mean must exceed.
@@ -90,7 +91,12 @@ def gate(
     needs = " and ".join(f"{side} {at:g}" for side, at in limits.items() if math.isfinite(at))
     if not needs:
         raise InputError("A gate needs a threshold. Pass above or below.")
-    found = paired(runs, less, value) if less else Estimate([measured(run, value) for run in runs])
+
+    def on(name: str) -> Estimate:
+        own, others = ([r for r in side if r.spec.data.name == name] for side in (runs, less))
+        return paired(own, others, value) if less else Estimate([measured(r, value) for r in own])
+
+    found = average(map(on, dict.fromkeys(record.spec.data.name for record in records)))
     passed = found.effect is not None and above < found.effect < below
     state = "passed" if passed else "failed"
     if scale == "smoke" or any(record.outcome.status == "untrained" for record in records):
