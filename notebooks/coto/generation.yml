@@ -14,8 +14,8 @@ common:
     LoRA-CoTo: {name: coto, options: {adapter: lora}}
     HiRA: {name: hira}
     HiRA-CoTo: {name: coto, options: {adapter: hira}}
-  # `study` is `generation`, which measures through `network`, or `fid_lpips`, which needs the
-  # `fid` extra and pictures of 32 pixels or more.
+  # `study` is `generation`, whose `network` is a vision transformer, or `fid_lpips`, whose `network`
+  # is a folder of weights. That needs the `fid` extra, and pictures of 32 pixels or more.
   extra: {style: dtd10/banded, study: generation}
 
 smoke:
@@ -62,4 +62,4 @@ paper:
     LoRA-CoTo: *large_lora
     HiRA: &large_hira {options: {r: 64, target_modules: *attention}, rates: [5e-4, 1.5e-3, 4.5e-3]}
     HiRA-CoTo: *large_hira
-  extra: {samples: 50, sampler_steps: 50, study: fid_lpips, network: facebook/dinov2-large, network_size: 224}
+  extra: {samples: 50, sampler_steps: 50, study: fid_lpips, network: _fid}
