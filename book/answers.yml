@@ -11,7 +11,7 @@ methods:
   lift:
     does: trains the few weights that dominate a low-rank approximation
     use: a high-rank update at LoRA's budget
-    measure: Accuracy on word problems
+    measure: Held-out loss on word problems, where lower is better
     claim: lift.arithmetic
     also: [lift.effective-rank, lift.forgetting]
   adamss:

@@ -125,3 +125,34 @@ def test_a_reworded_question_has_leaked_and_one_with_other_numbers_has_not():
     asked.append("A pipe of 0.33 metres is cut in 2. How long is each part?")
     rows, train = Dataset.from_dict({"text": asked}), Dataset.from_dict({"text": [known]})
     assert cutting.leaked(rows, train).tolist() == [True, False, True, False]
+
+
+@pytest.mark.parametrize(
+    ("solution", "steps"),
+    [
+        ("Half is 48/2 = <<48/2=24>>24.\nBoth are <<48+24=72>>72.\n#### 72", "48/2=24; x=48+24"),
+        ("<<600*2=1200>>1,200\n#### 1,200", "x=600*2"),
+        ("<<7/2=3.5>>3.5, so 4 boxes\n#### 4", None),
+        ("Twice 3 is 6.\n#### 6", None),
+    ],
+)
+def test_a_solution_is_cut_to_the_steps_that_give_its_answer(solution, steps):
+    assert scoring.chain(solution) == steps
+
+
+def test_a_chain_is_marked_by_its_last_step():
+    assert scoring.last_step("2*3=7; x=7+1\n; x=0") == 8
+    assert scoring.last_step("X=(3.0+6.0)") == 9
+    assert scoring.last_step("2*3=6; 6+1=7") is scoring.last_step("2*3=6;") is None
+
+
+def test_the_suite_of_chains_trains_on_both_sets_and_only_on_solved_problems(monkeypatch):
+    def rows(name, source, split, whole):
+        chains = [f"<<{n}+1={n + 1}>>\n#### {n + 1 + n % 2}" for n in range(20)]
+        answers = chains if name == "gsm8k/main" else [f"x={n}" for n in range(20)]
+        columns = {"text": [f"{name} {n + 100 * len(name)}" for n in range(20)], "answer": answers}
+        return Dataset.from_dict(columns | {"references": [["0"]] * 20, "group": [name] * 20})
+
+    monkeypatch.setattr(loading, "task_rows", rows)
+    wanted = [f"x={n}+1" for n in range(0, 20, 2)] + [f"x={n}" for n in range(20)]
+    assert list(loading.questions("suites/chains")[0]["answer"]) == wanted

@@ -115,6 +115,15 @@ def test_a_gate_shows_its_numbers_and_a_failed_one_puts_a_claim_out_of_reach(sho
             report.gate("LoRA learns", wrong, above=50, scale="cpu")
 
 
+def test_a_gate_averages_data_sets_within_each_seed():
+    def elsewhere(records):
+        return [r.but(spec=r.spec.but(data=r.spec.data.but(name="digits"))) for r in records]
+
+    ours, theirs = pilots(gain=1) + elsewhere(pilots(gain=4)), pilots() + elsewhere(pilots())
+    gate = report.gate("Rank matters", ours, less=theirs, above=1.5, scale="cpu")
+    assert gate.text.endswith("is 2.625 (pilots: 2.5, 2.75).")
+
+
 def test_only_protocol_2_gives_not_reproduced_and_only_by_a_fixed_test(shown):
     gates = [report.gate("LoRA learns", pilots(), above=50, scale="cpu")]
     new, old = (report.paired(runs(protocol=each), runs(protocol=each)) for each in (2, 1))

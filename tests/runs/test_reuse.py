@@ -5,6 +5,7 @@ import re
 
 import numpy as np
 import pytest
+import torch
 from peft import get_peft_model
 
 import adapterbook as ab
@@ -122,6 +123,17 @@ def test_full_fine_tuning_of_the_top_block_leaves_the_rest(tmp_path):
     before = models.load_base("tiny/llama", "generation").model.state_dict()
     moved = {name for name, value in weights(tmp_path).items() if not value.equal(before[name])}
     assert moved == {name for name in before if ".layers.1." in name}
+
+
+@pytest.mark.parametrize("model", ["llama", "dinov2"])
+def test_in_bf16_it_reads_an_adapters_lower_blocks_and_saves_no_rounded_step(model, tmp_path):
+    spec = make(model, "full", TOP, precision="bf16", data={"max_train": 16}, lr=1e-4)
+    outcome = train(spec, tmp_path)
+    for name, value in weights(tmp_path).items():
+        if found := re.search(r"\.layers?\.(\d)\.", name):
+            assert value.dtype == (torch.float32 if found[1] == "1" else torch.bfloat16)
+    assert json.loads((tmp_path / "adapter" / "config.json").read_text())["dtype"] == "float32"
+    assert score(tmp_path / "adapter") == outcome.metrics["validation"]
 
 
 @pytest.mark.parametrize("extra", [{"augment": True}, {"checkpointing": True}])

@@ -14,6 +14,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from adapterbook.runs.record import Outcome
 from adapterbook.runs.training import loop, saved, score, sharding, train
 from fsdp_on_cpus import shard_on_cpus
+from toy_book import wait_until
 from training_specs import make, weights
 from warm import run_on_two_ranks
 
@@ -56,7 +57,8 @@ def watched(learner, examples, on_step, **options):
     whole = [StorageWeakRef(weight.untyped_storage()) for weight in learner.model.parameters()]
     shards = []
     loop.fit(learner, examples, check, **options)
-    assert all(shard.expired() for shard in shards)
+    # Gloo's own thread lets go of the last gather's input a moment after the gather has returned.
+    wait_until(lambda: all(shard.expired() for shard in shards))
 
 
 def main(folder):

@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from transformers import LlamaConfig
@@ -12,11 +13,13 @@ from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of
 from adapterbook.runs import Study, cells
 from adapterbook.runs.parameters import Session
+from adapterbook.runs.record import Marks
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.store import Store
 from adapterbook.runs.training import models, saved
 from adapterbook.runs.training.models import load_base
-from adapterbook.runs.tuning import tune
+from adapterbook.runs.tuning import Tuning, tune
+from toy_book import record
 from training_specs import make
 
 SUITE = {"name": "generated/equations", "max_answer_length": 6}
@@ -52,6 +55,32 @@ def test_the_answer_loss_is_the_models_own_on_rows_that_were_kept_back(runner):
     batch = learner.collate(learner.encode(load(SUITE["name"], test=True)[0].solved).rows)
     own = learner.model(**batch).loss.item()
     assert record.outcome.metrics["answer_loss"] == pytest.approx(own, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", ["llama", "t5"])
+@torch.no_grad()
+def test_protocol_2_keeps_each_answers_loss_and_few_replies_leave_it_whole(model, runner):
+    spec = make(model, "frozen", data=SUITE | {"max_replies": 1}, steps=0, protocol=2, seed=1000)
+    outcome = runner.run([spec])[0].outcome
+    assert outcome.probes["sets"]["small"]["rows"] == 1
+    learner = saved.reopen(runner.store.adapter(spec))
+    rows = learner.encode(load(SUITE["name"])[0].validation).rows
+    sizes = np.array([len(row["answer"]) for row in rows])
+    each = sizes * [learner.model.eval()(**learner.collate([row])).loss.item() for row in rows]
+    kept = Marks.model_validate(outcome.probes["answer_losses"]).scores
+    assert len(kept) > 1
+    assert kept == pytest.approx(each / sizes.mean(), rel=2e-3)
+    assert outcome.metrics["validation_loss"] == pytest.approx(each.sum() / sizes.sum(), rel=1e-4)
+
+
+def test_word_problems_collapse_by_their_loss_and_not_by_a_few_replies():
+    def trial(lr, score, loss):
+        made = record(lr=lr)
+        metrics = {"validation": score, "floor_validation": 0, "answer_loss": loss}
+        return made.but(outcome=made.outcome.but(metrics=metrics))
+
+    trials = trial(0.1, 50, 0.8), trial(0.2, 0, 0.7), trial(0.4, 50, 1.0), trial(0.8, 50, 1.1)
+    assert Tuning(trials[0].spec, trials, "answer_loss").collapse == 0.8
 
 
 def test_a_rate_can_be_chosen_by_the_answer_loss(runner):
