@@ -42,6 +42,7 @@ cpu:
     max_length: 192
     max_answer_length: 64
   training: {steps: 200, batch_size: 8}
+  seeds: 3
   rates: [1e-3, 3e-3, 9e-3]
   methods:
     full: {options: &top {layers_to_transform: [-4, -3, -2, -1]}, rates: [3.33e-4, 1e-3, 3e-3]}

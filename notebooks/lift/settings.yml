@@ -31,7 +31,10 @@ common:
     measured: [full, lora, lift, LIFT_MLP]
     # What changes for those runs, whose scores do not matter.
     memory: {}
-    # Seeds of the arms that no verdict rests on.
+    # The further rivals on word problems.
+    rivals: [dora, s2ft]
+    # Seeds of PiSSA and the random mask, and of the arms that no verdict rests on.
+    fewer_seeds: 4
     lesser_seeds: 4
 
 smoke:
@@ -93,6 +96,8 @@ cpu:
     directions: 16
     # Steps between selections, beside the default and a fixed mask.
     intervals: []
+    rivals: []
+    fewer_seeds: 3
     lesser_seeds: 1
     memory:
       options: {layers_to_transform: null}
