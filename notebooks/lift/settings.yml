@@ -33,7 +33,8 @@ common:
     memory: {}
     # The further rivals on word problems.
     rivals: [dora, s2ft]
-    # Seeds of PiSSA and the random mask, and of the arms that no verdict rests on.
+    # Seeds of the further rivals, the random mask and the test of forgetting, and of the arms
+    # that no verdict rests on.
     fewer_seeds: 4
     lesser_seeds: 4
 
