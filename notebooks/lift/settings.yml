@@ -31,6 +31,8 @@ common:
     measured: [full, lora, lift, LIFT_MLP]
     # What changes for those runs, whose scores do not matter.
     memory: {}
+    # Further variants of LIFT, by their options.
+    variants: {}
     # The further rivals on word problems.
     rivals: [dora, s2ft]
     # Seeds of the further rivals, the random mask and the test of forgetting, and of the arms
@@ -58,7 +60,7 @@ smoke:
     text: {text: generated/texts, rows: 4, length: 8}
     shares: [0.01, 0.05, 0.12]
     noise: 0.1
-    intervals: [2]
+    variants: {Every 2 steps: {refresh_every: 2}}
     every: 1
     directions: 4
 
@@ -95,8 +97,6 @@ cpu:
     # Ranks are measured in every trained block, and overlaps on this many directions.
     every: 1
     directions: 16
-    # Steps between selections, beside the default and a fixed mask.
-    intervals: []
     rivals: []
     fewer_seeds: 3
     lesser_seeds: 1
@@ -134,7 +134,14 @@ paper:
   extra:
     text: {rows: 500, length: 256}
     noise: 0.01
-    intervals: [50, 100, 200, 1000]
+    variants:
+      Every 50 steps: {refresh_every: 50}
+      Every 100 steps: {refresh_every: 100}
+      Every 200 steps: {refresh_every: 200}
+      Every 1,000 steps: {refresh_every: 1000}
+      LIFT, fixed: {refresh_every: null}
+      Random and fixed: {criterion: random, refresh_every: null}
+      Least principal: {criterion: smallest}
     every: 1
     directions: 128
     # A study has one device, and a step of full fine-tuning takes over 100 GB. Add it if yours fits.
