@@ -1,5 +1,5 @@
 # Six methods on three tasks. Each scale is laid over `common`, and its own model and data are the
-# images'. The texts and word problems are set up as in the parts on AdaMSS and LIFT, with fewer problems.
+# images'.
 format: 1
 
 common:
