@@ -14,8 +14,8 @@ from adapterbook.methods.blocks import in_blocks
 from adapterbook.runs.record import Record
 from adapterbook.runs.staleness import Checker
 from adapterbook.runs.store import Store
-from adapterbook.runs.training import encoding, kept, models, score, train
-from adapterbook.runs.training.learner import Learner
+from adapterbook.runs.training import encoding, kept, kinds, models, saved, score, train
+from adapterbook.runs.training.learner import Learner, Problem
 from training_specs import make, result, weights
 
 TOP = {"layers_to_transform": [-1]}
@@ -201,3 +201,31 @@ def test_evaluation_batches_hold_each_row_once_within_the_budget(seed):
     assert all(len(batch) == 1 or len(batch) * widths[batch].max() <= 2000 for batch in batches)
     assert sum(len(batch) * widths[batch].max() for batch in batches) < 1.15 * widths.sum()
     assert (len(batches) == 1) == (seed % 3 == 0)
+
+
+@pytest.mark.parametrize("plain_cache", [True, False])
+@pytest.mark.parametrize("model", ["llama", "gpt2"])
+@torch.no_grad()
+def test_rows_that_leave_their_batch_change_no_reply(model, plain_cache, monkeypatch):
+    spec = make(model, "frozen", steps=0)
+    learner = saved.learner_for(spec, Problem.of(tasks := saved.tasks_of(spec)))
+    if not plain_cache:
+        monkeypatch.setattr(kinds, "DynamicLayer", None)
+    examples, tokenizer = learner.encode(tasks[0].validation), learner.encoder.tokenizer
+
+    def erratic(_, inputs, logits):
+        """Reply in letters that follow from the whole prompt, and end now and then."""
+        noise = (1e2 * logits / logits.std(dim=-1, keepdim=True)).sin()
+        noise[..., tokenizer.all_special_ids] = -2
+        noise[..., tokenizer.eos_token_id] = 4 * (noise[..., len(tokenizer) - 1] > 0.98) - 2
+        return noise
+
+    learner.model.double()
+    learner.core.get_output_embeddings().register_forward_hook(erratic)
+    found, alone = learner.predict(examples, 40), []
+    for row in examples.rows:
+        ids = torch.tensor([row["input_ids"]])
+        new = learner.model.generate(input_ids=ids, max_new_tokens=40)[0, ids.shape[1] :]
+        alone.append(tokenizer.decode(new, skip_special_tokens=True).strip())
+    assert found == alone
+    assert min(map(len, found)) < 8 < 17 < max(map(len, found))

@@ -20,6 +20,8 @@ from adapterbook.errors import InputError
 from adapterbook.runs.spec import Data
 
 IGNORE = -100
+#: The share of a row that may be padding, in a batch that is large enough to end.
+PADDING = 0.1
 #: CLIP-LoRA's crops: the range of their area, and the largest log of their aspect ratio.
 _AREA, _ASPECT = (0.08, 1.0), math.log(4 / 3)
 Row = dict[str, Any]
@@ -208,15 +210,17 @@ def crop_and_flip(pixels: Tensor) -> Tensor:
     return grid_sample(pixels, grid, "bicubic", padding_mode="border", align_corners=False)
 
 
-def grouped(widths: np.ndarray, budget: int) -> Iterator[list[int]]:
+def grouped(widths: np.ndarray, budget: int, padding: float = PADDING) -> Iterator[list[int]]:
     """Yield batches of row numbers, widest first, each of at most ``budget`` padded tokens.
 
-    A batch of 16 rows or more also ends before a row that would be over a tenth padding.
+    A batch of 16 rows or more also ends before a row that would have more than ``padding``.
     """
     batch: list[int] = []
     for row in np.argsort(-widths, kind="stable").tolist():
         widest = widths[batch[0]] if batch else 0
-        if (len(batch) + 1) * widest > budget or (len(batch) >= 16 and widths[row] < 0.9 * widest):
+        if (len(batch) + 1) * widest > budget or (
+            len(batch) >= 16 and widths[row] < (1 - padding) * widest
+        ):
             yield batch
             batch = []
         batch.append(row)

@@ -12,16 +12,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
-from transformers import GenerationConfig, LogitsProcessorList
+from transformers import DynamicLayer, GenerationConfig, LogitsProcessorList
 
 from adapterbook.baselines.incremental.base import Data, Images, Memos
 from adapterbook.data.cutting import label_array
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, encoding, kept, models, process
-from adapterbook.runs.training.encoding import IGNORE, Batch, Examples, Row
+from adapterbook.runs.training.encoding import IGNORE, PADDING, Batch, Examples, Row
 from adapterbook.runs.training.head import Head, read_by
-from adapterbook.runs.training.learner import Diverged, Learner, Problem, finite
+from adapterbook.runs.training.learner import TOKENS, Diverged, Learner, Problem, finite
 from adapterbook.runs.training.lower import with_lower
 from adapterbook.runs.training.probing import Probe
 
@@ -327,19 +327,54 @@ class Writer(Learner):
 
     def predict(self, examples: Examples, new_tokens: int | None = None) -> list[Any]:
         limit = new_tokens or self.spec.data.max_answer_length
-        return self._each(examples, lambda batch: self._generate(batch, limit), limit)
+        beams = self.spec.data.beams
+        # A row can leave its batch once it has ended, unless beams or routes are tied to its place.
+        leaving = self.encoder.causal and beams == 1 and not self.method.routed
 
-    def _generate(self, batch: Batch, limit: int) -> list[str]:
-        tokens = self.model.generate(
-            **batch,
+        def read(rows: Sequence[Row]) -> list[str]:
+            batch = self.on_device(self._inputs(rows))
+            if leaving:
+                new: Any = self._in_stages(batch, limit)
+            else:
+                start = batch["input_ids"].shape[1] if self.encoder.causal else 1
+                new = self._generate(batch, limit).sequences[:, start:]
+            texts = self.encoder.tokenizer.batch_decode(new, skip_special_tokens=True)
+            return [text.strip() for text in texts]
+
+        widths = np.array([len(row["input_ids"]) + limit for row in examples.rows])
+        # A step has a fixed cost, so a batch that soon shrinks is worth more padding.
+        return self._by_rows(examples, read, TOKENS // beams, widths, 0.33 if leaving else PADDING)
+
+    def _generate(self, inputs: dict[str, Any], limit: int) -> Any:
+        return self.model.generate(
+            **inputs,
             max_new_tokens=limit,
             do_sample=False,
             use_cache=True,
+            return_dict_in_generate=True,
             logits_processor=LogitsProcessorList([_stop_at_nan]),
         )
-        new = tokens[:, batch["input_ids"].shape[1] if self.encoder.causal else 1 :]
-        texts = self.encoder.tokenizer.batch_decode(new, skip_special_tokens=True)
-        return [text.strip() for text in texts]
+
+    def _in_stages(self, batch: Batch, limit: int) -> list[list[int]]:
+        """Return each row's new tokens. After 8, 16, 32 and so on, those that have ended leave."""
+        inputs: dict[str, Any] = dict(batch)
+        rows, done = torch.arange(len(batch["input_ids"])), 0
+        replies: list[list[int]] = [[] for _ in rows]
+        while done < limit and len(rows):
+            count = min(max(done, 8), limit - done)
+            made = self._generate(inputs, count)
+            new, done = made.sequences[:, inputs["input_ids"].shape[1] :], done + count
+            for row, tokens in zip(rows.tolist(), new.tolist(), strict=True):
+                replies[row] += tokens
+            (left,) = (new != self.encoder.tokenizer.eos_token_id).all(dim=1).nonzero(as_tuple=True)
+            mask = torch.cat([inputs["attention_mask"], torch.ones_like(new)], dim=1)
+            inputs = {"input_ids": made.sequences[left], "attention_mask": mask[left]}
+            rows, cache = rows[left.cpu()], made.past_key_values
+            # Any other kind of cache is built again.
+            if {type(layer) for layer in getattr(cache, "layers", ())} == {DynamicLayer}:
+                cache.batch_select_indices(left)
+                inputs["past_key_values"] = cache
+        return replies
 
 
 def _stop_at_nan(tokens: Tensor, scores: Tensor) -> Tensor:

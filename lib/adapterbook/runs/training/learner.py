@@ -24,7 +24,7 @@ from adapterbook.runs.files import damaged
 from adapterbook.runs.registry import METHODS
 from adapterbook.runs.spec import Frozen, Spec
 from adapterbook.runs.training import adapting, kept, models, process
-from adapterbook.runs.training.encoding import Batch, Examples, Row, grouped
+from adapterbook.runs.training.encoding import PADDING, Batch, Examples, Row, grouped
 from adapterbook.runs.training.head import Head, open_pooler, prepare_head, read_by
 from adapterbook.runs.training.lower import Lower
 
@@ -313,18 +313,13 @@ class Learner(ABC):
         net.eval()
         return torch.stack(self._each(examples, read))
 
-    def _each(
-        self, examples: Examples, answer: Callable[[Batch], Iterable[Any]], new_tokens: int = 0
-    ) -> list[Any]:
+    def _each(self, examples: Examples, answer: Callable[[Batch], Iterable[Any]]) -> list[Any]:
         """Answer each example, in large batches of like length."""
 
         def read(rows: Sequence[Row]) -> Iterable[Any]:
             return answer(self.on_device(self._inputs(rows)))
 
-        if not new_tokens:
-            return self._by_rows(examples, read, self._budget())
-        widths = np.array([len(row["input_ids"]) + new_tokens for row in examples.rows])
-        return self._by_rows(examples, read, TOKENS // self.spec.data.beams, widths)
+        return self._by_rows(examples, read, self._budget())
 
     @torch.no_grad()
     def _by_rows(
@@ -333,11 +328,12 @@ class Learner(ABC):
         read: Callable[[Sequence[Row]], Iterable[Any]],
         budget: int,
         widths: np.ndarray | None = None,
+        padding: float = PADDING,
     ) -> list[Any]:
         self.net.eval()
         answers: dict[int, Any] = {}
         with self._autocast():
-            for picked in grouped(examples.tokens() if widths is None else widths, budget):
+            for picked in grouped(examples.tokens() if widths is None else widths, budget, padding):
                 answers.update(zip(picked, read([examples.rows[at] for at in picked]), strict=True))
         return [answers[at] for at in range(len(answers))]
 
