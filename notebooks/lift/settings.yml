@@ -1,4 +1,4 @@
-# Word problems. Each scale is laid over `common`. AdaMSS's `mathematics.yml` repeats the cpu set-up,
+# Word problems, for all sections but the first. Each scale is laid over `common`. AdaMSS's `mathematics.yml` repeats the cpu set-up,
 # so that the two share runs.
 format: 1
 
@@ -25,8 +25,6 @@ common:
   extra:
     # Abstracts of Wikipedia's articles, which have nothing to do with sums.
     text: {text: long_sequence/dbpedia, rows: 32, length: 64}
-    # The shares of the weights that get noise. The test takes the middle one.
-    shares: [0.01, 0.025, 0.05, 0.085, 0.12]
     # The methods whose step the section on memory measures.
     measured: [full, lora, lift, LIFT_MLP]
     # What changes for those runs, whose scores do not matter.
@@ -35,9 +33,7 @@ common:
     variants: {}
     # The further rivals on word problems.
     rivals: [dora, s2ft]
-    # Seeds of the further rivals, the random mask and the test of forgetting, and of the arms
-    # that no verdict rests on.
-    fewer_seeds: 4
+    # Seeds of the masks by gradient and by movement, on which no verdict rests.
     lesser_seeds: 4
 
 smoke:
@@ -58,8 +54,6 @@ smoke:
     Random mask: *two
   extra:
     text: {text: generated/texts, rows: 4, length: 8}
-    shares: [0.01, 0.05, 0.12]
-    noise: 0.1
     variants: {Every 2 steps: {refresh_every: 2}}
     every: 1
     directions: 4
@@ -77,6 +71,7 @@ cpu:
     max_answer_length: 64
   # One epoch.
   training: {steps: 200, batch_size: 8}
+  seeds: 3
   rates: [1e-3, 3e-3, 9e-3]
   # Rank 16 is 4.6% of the projections, as rank 128 is 4.9% of LLaMA-2-7B's.
   methods:
@@ -92,18 +87,15 @@ cpu:
     Largest movement: *budget
     Random mask: *budget
   extra:
-    # This model's weights spread about ten times as widely as LLaMA-2-7B's.
-    noise: 0.1
     # Ranks are measured in every trained block, and overlaps on this many directions.
     every: 1
     directions: 16
     rivals: []
-    fewer_seeds: 3
     lesser_seeds: 1
     memory:
       options: {layers_to_transform: null}
-      data: {max_train: 64, max_validation: 1, max_answer_length: 32}
-      training: {steps: 10}
+      data: {max_train: 40, max_validation: 1, max_answer_length: 32}
+      training: {steps: 5}
 
 # The authors' scripts for LLaMA-2-7B, with a grid around each rate. They stop an answer at 256 tokens;
 # here one limit serves training too, so it is longer.
@@ -133,7 +125,6 @@ paper:
     Random mask: *theirs
   extra:
     text: {rows: 500, length: 256}
-    noise: 0.01
     variants:
       Every 50 steps: {refresh_every: 50}
       Every 100 steps: {refresh_every: 100}

@@ -37,9 +37,8 @@ def gated(lab: Lab) -> dict[str, Any]:
 
 
 def loss_gap(runs: Runs, first: str, second: str) -> report.Estimate:
-    """Estimate one label's answer loss less another's, over the seeds that both have."""
-    ours, theirs = zip(*zip(runs[first], runs[second], strict=False), strict=True)
-    return report.paired(ours, theirs, "answer_loss", test_noise="answer_losses")
+    """Estimate one label's answer loss less another's, over seeds and held-out problems."""
+    return report.paired(runs[first], runs[second], "answer_loss", test_noise="answer_losses")
 
 
 def colours(runs: Runs) -> dict[str, str]:
