@@ -43,7 +43,7 @@ def changes(
     """
     layers = adapted_modules(learner.model)
     labels = learner.problem.labels
-    dtype = learner.core.get_input_embeddings().weight.dtype
+    dtype = next(learner.core.parameters()).dtype  # as the run loaded the model
     base = load_base(learner.spec.model, learner.kind, labels, dtype, learner.revision)
     for name in pick(list(layers) or find_targets(base.model, roles)):
         before = matrix(base.model.get_submodule(name)).detach().to(learner.device).float()

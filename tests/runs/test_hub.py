@@ -122,7 +122,7 @@ def test_generation_keeps_to_its_budget_of_tokens_with_beams():
 
     def generate(input_ids, max_new_tokens, **_):
         cached.append(4 * len(input_ids) * (input_ids.shape[1] + max_new_tokens))
-        return torch.cat([input_ids, input_ids], dim=1)
+        return SimpleNamespace(sequences=torch.cat([input_ids, input_ids], dim=1))
 
     learner.model.generate = generate
     learner.predict(learner.encode(task.validation))
