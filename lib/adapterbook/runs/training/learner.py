@@ -129,10 +129,9 @@ class Learner(ABC):
         self.head = self._find_head()
         self._lower = self._find_lower()
         if full and half:
-            for weight in set(self.core.parameters()) - (
-                self._lower.weights if self._lower else set()
-            ):
-                weight.data = weight.data.float()
+            for name, weight in self.core.named_parameters():
+                if not (self._lower and name in self._lower.weights):
+                    weight.data = weight.data.float()
         if spec.training.checkpointing:
             self._enable_checkpointing()
         self.driver = adapting.driver(spec, self.model)

@@ -20,10 +20,8 @@ class _Reached(Exception):
 class Lower:
     """Lets a model take ``lower``, the output of some blocks, and then skip those blocks."""
 
-    def __init__(
-        self, core: nn.Module, blocks: Sequence[nn.Module], weights: set[nn.Parameter]
-    ) -> None:
-        #: The blocks, and all the weights that decide their output.
+    def __init__(self, core: nn.Module, blocks: Sequence[nn.Module], weights: set[str]) -> None:
+        #: The blocks, and the names of the frozen weights that decide their output.
         self.blocks, self.weights = blocks, weights
         #: What follows the output, if a block returns a tuple.
         self.rest: tuple[None, ...] | None = None
@@ -41,13 +39,13 @@ class Lower:
         ((name, count),) = found.items()
         if not (first := min(block_numbers(layers, count))):
             return None
-        weights: set[nn.Parameter] = set()
+        weights: set[str] = set()
         for path, module in core.named_modules():
             if path == f"{name}.{first}":
                 break
             if path and not f"{name}.".startswith(f"{path}."):
                 remove_dropout(module)
-                weights.update(each for each in module.parameters() if not each.requires_grad)
+                weights.update(at for at, w in module.named_parameters(path) if not w.requires_grad)
         return cls(core, [core.get_submodule(f"{name}.{index}") for index in range(first)], weights)
 
     def read(self, run: Callable[[], object]) -> Tensor | None:
