@@ -32,7 +32,7 @@ common:
     # Further variants of LIFT, by their options.
     variants: {}
     # The further rivals on word problems.
-    rivals: [dora, s2ft]
+    rivals: [pissa, dora, s2ft]
     # Seeds of the masks by gradient and by movement, on which no verdict rests.
     lesser_seeds: 4
 
