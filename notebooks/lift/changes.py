@@ -39,13 +39,18 @@ def changes(
     Args:
         learner: A trained model.
         pick: Chooses among the names of the adapted layers.
-        roles: Which layers count as adapted after full fine-tuning.
+        roles: Which layers count as adapted after full fine-tuning, if they trained.
     """
     layers = adapted_modules(learner.model)
     labels = learner.problem.labels
     dtype = next(learner.core.parameters()).dtype  # as the run loaded the model
     base = load_base(learner.spec.model, learner.kind, labels, dtype, learner.revision)
-    for name in pick(list(layers) or find_targets(base.model, roles)):
+    names = list(layers) or [
+        name
+        for name in find_targets(base.model, roles)
+        if matrix(learner.model.get_submodule(name)).requires_grad
+    ]
+    for name in pick(names):
         before = matrix(base.model.get_submodule(name)).detach().to(learner.device).float()
         if layers:
             with _merged(layers[name]):
