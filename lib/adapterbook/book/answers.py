@@ -25,6 +25,7 @@ _ADVICE = {
     "doubtful": "**Perhaps,** for {}. It is ahead of LoRA, with a caveat.",
     "contradicted": "**No:** it is behind LoRA. It is meant for {}.",
     "not reproduced": "**No:** any gain is too small to matter. It is meant for {}.",
+    "unlikely": "**Probably not:** we find no gain, with a caveat. It is meant for {}.",
     "inconclusive": "**Not on our evidence:** it cannot be told from LoRA. It is meant for {}.",
 }
 _NO_EVIDENCE = "**We cannot say.** It is meant for {}."
@@ -159,8 +160,8 @@ def read(root: Path) -> Sources:
 
 
 def _judged(verdict: str, evidence: str, caveats: str) -> tuple[str, str]:
-    doubtful = verdict == "supported" and caveats
-    return "doubtful" if doubtful else verdict, f"{evidence} {caveats}".strip()
+    softer = {"supported": "doubtful", "not reproduced": "unlikely"} if caveats else {}
+    return softer.get(verdict, verdict), f"{evidence} {caveats}".strip()
 
 
 def _outdated(what: str) -> InputError:

@@ -224,7 +224,7 @@ def _as_chains(rows: Dataset) -> Dataset:
     """Keep only the calculator's steps of each solution, and only the rows that they solve."""
     chains = list(map(scoring.chain, cells(rows, "answer")))
     rows = Dataset.from_dict(rows.to_dict() | {"answer": chains})
-    return cutting.take(rows, np.flatnonzero(chains))
+    return cutting.take(rows, np.flatnonzero([bool(chain) for chain in chains]))
 
 
 def _training_set(suite: Suite, whole: bool) -> Dataset:
