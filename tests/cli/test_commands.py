@@ -113,7 +113,9 @@ def test_a_dry_run_lists_and_prices_but_trains_nothing(book, command, trained, m
     assert "12 runs to train, about 12 min" in text  # 12 runs of 20 steps, at 3 s a step
     assert trained() == []
     assert not (book / "_runs").exists()
-    Store.open().put(record(r=2, act="noisy"))  # 2 s a step, and 1 s besides
+    timed = record(r=2, act="noisy")  # 2 s a step, and 1 s besides
+    for precision in ("fp32", "bf16"):  # new seeds take this machine's fastest
+        Store.open().put(timed.but(spec=timed.spec.but(precision=precision)))
     assert command("run --dry-run -p steps 20").count("about 41 s") == 6
 
 
