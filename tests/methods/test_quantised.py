@@ -10,6 +10,8 @@ import adapterbook as ab
 import tiny
 from adapterbook.errors import InputError
 from adapterbook.methods.base import Unhalved
+from adapterbook.methods.bridge import method_of
+from adapterbook.methods.weights import keep_unpacked
 
 BITS = {
     4: {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True},
@@ -51,6 +53,8 @@ def trained(base, method, kind="llama"):
 @torch.no_grad()
 def logits(model, kind="llama"):
     """In eval mode an 8-bit layer also rounds its input, which a dequantised one does not."""
+    if not method_of(model):  # with AVX-512 BF16, bitsandbytes's kernel needs a wider model
+        keep_unpacked(model)
     for layer in model.eval().modules():
         layer.training = type(layer).__name__ == "Linear8bitLt"
     return model(**tiny.batch(kind, seed=99)).logits
