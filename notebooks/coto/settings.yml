@@ -3,6 +3,7 @@
 format: 1
 
 common:
+  protocol: 2
   data: {shots: 16}
   # The optimiser of CLIP-LoRA, the code that the authors built on. Every method takes its rate from
   # a grid, so `lr` is only a placeholder.
@@ -41,27 +42,33 @@ smoke:
 
 cpu:
   model: facebook/dinov2-small
-  # With 16 shots, this many steps are too few for CoTo to fit its training images.
-  data: {name: gtsrb, classes: 10, shots: 8, image_size: 42, max_eval: 300}
-  training: {steps: 144, batch_size: 12, head: fixed}
-  # Fusion takes two runs, so this makes eight pairs.
-  seeds: 16
-  rates: [2e-3, 4e-3, 8e-3, 1.6e-2]
+  # With more images, CoTo has not fitted them halfway up its ramp. With fewer, LoRAs fuse well.
+  data: {name: gtsrb_original, classes: 20, shots: 6, image_size: 42}
+  training: {steps: 1600, batch_size: 8, head: fixed, snapshots: 4}
+  seeds: 6
+  rates: [1.5e-3, 3e-3, 6e-3]
+  widen: 1
   methods:
+    # At rank 8, these adapters have as many values as those of the authors' vision tower.
+    lora: &top {options: &eight {r: 8, layers_to_transform: [-6, -5, -4, -3, -2, -1]}}
+    coto: *top
+    No dropout: *top
+    Dropout falling to 0: *top
+    Dropout falling to 0.25: *top
+    stochastic_depth: *top
+    dora: *top
+    DoRA with CoTo: *top
     # HiRA's update is multiplied by the weights, which are small.
-    hira: &cpu_hira {rates: [2e-2, 4e-2, 8e-2, 0.16]}
+    hira: &cpu_hira {options: *eight, rates: [1e-2, 2e-2, 4e-2]}
     HiRA with CoTo: *cpu_hira
   extra:
-    # The further data sets that are pruned. Each has 80 training images.
-    datasets:
-      - data: {name: cifar100}
-      - data: {name: dtd10}
-      - data: {name: omniglot, classes: 20, shots: 4}
+    # The further data sets that are pruned.
+    datasets: [{data: {name: cifar100}}, {data: {name: omniglot}}]
     sparsities: [0.25, 0.5, 0.7, 0.9]
     # For Shapley values: who plays, how many coalitions are scored, and on how many images.
     players: block
     evaluations: 64
-    rows: 100
+    rows: 200
 
 paper:
   model: openai/clip-vit-base-patch16
