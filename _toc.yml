@@ -12,6 +12,7 @@ parts:
       - file: notebooks/coto/method
       - file: notebooks/coto/merging
       - file: notebooks/coto/pruning
+      - file: notebooks/coto/length
       - file: notebooks/coto/data_sets
       - file: notebooks/coto/accuracy
       - file: notebooks/coto/inside

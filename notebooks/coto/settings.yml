@@ -23,6 +23,12 @@ common:
     DoRA with CoTo: {name: coto, options: {<<: *lora, adapter: dora}}
     hira: {options: &hira {r: 2, hira_dropout: 0.25, target_modules: [query, key, value]}}
     HiRA with CoTo: {name: coto, options: {<<: *hira, adapter: hira}}
+  extra:
+    # The seeds of the grid of rates, of DoRA and HiRA, and of the further data sets.
+    side_seeds: 4
+    # The rivals' and the other schedules' runs decide no claim.
+    rivals: [No dropout, Dropout falling to 0, Dropout falling to 0.25, stochastic_depth]
+    rival_seeds: 4
 
 smoke:
   model: tiny/clip
@@ -35,6 +41,10 @@ smoke:
     HiRA with CoTo: *smoke_hira
   extra:
     datasets: [{data: {name: digits}}]
+    lengths: [{times: 1}, {times: 2, seeds: 2}]
+    side_seeds: 3
+    rivals: [Dropout falling to 0, stochastic_depth]
+    rival_seeds: 2
     sparsities: [0.5]
     players: module
     evaluations: 52
@@ -62,6 +72,9 @@ cpu:
     hira: &cpu_hira {options: *eight, rates: [1e-2, 2e-2, 4e-2]}
     HiRA with CoTo: *cpu_hira
   extra:
+    # Multiples of `steps`.
+    lengths: [{times: 0.125, seeds: 4}, {times: 0.375, seeds: 4}, {times: 1}, {times: 5, seeds: 3}]
+    rival_seeds: 2
     # The further data sets that are pruned.
     datasets: [{data: {name: cifar100}}, {data: {name: omniglot}}]
     sparsities: [0.25, 0.5, 0.7, 0.9]
@@ -95,6 +108,7 @@ paper:
       - {data: {name: flowers102}, training: {prompt: "a photo of a {}, a type of flower."}}
       - {data: {name: caltech101}, training: *photo}
       - {data: {name: ucf101}, training: {prompt: "a photo of a person doing {}."}}
+    lengths: [{times: 0.025}, {times: 0.075}, {times: 0.25}, {times: 1}]
     sparsities: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
     players: module
     evaluations: 2000

@@ -1,5 +1,5 @@
-# Word problems, for all sections but the first. Each scale is laid over `common`. AdaMSS's `mathematics.yml` repeats the cpu set-up,
-# so that the two share runs.
+# Word problems, for all sections but the first. Each scale is laid over `common`. AdaMSS's
+# `mathematics.yml` repeats the cpu set-up, so that the two share runs.
 format: 1
 
 common:
@@ -98,7 +98,7 @@ cpu:
       training: {steps: 5}
 
 # The authors' scripts for LLaMA-2-7B, with a grid around each rate. They stop an answer at 256 tokens;
-# here one limit serves training too, so it is longer.
+# here one limit serves training too, so it is longer. They do not clip, and protocol 2 clips at 1.
 # Full fine-tuning is in float32, and needs a GPU of about 110 GB.
 paper:
   model: meta-llama/Llama-2-7b-hf

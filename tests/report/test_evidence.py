@@ -1,5 +1,6 @@
 """Gates, verdicts and Holm's correction. The statistics are checked by simulation."""
 
+from itertools import combinations
 from pathlib import Path
 
 import numpy as np
@@ -11,8 +12,8 @@ from adapterbook.book import stored, verdicts
 from adapterbook.errors import InputError
 from adapterbook.report import Estimate
 from adapterbook.report.claims import questions, rule
-from adapterbook.report.intervals import holm, p_value, row_noise
-from adapterbook.runs import Lab, Record
+from adapterbook.report.intervals import holm, jackknife, p_value, row_noise
+from adapterbook.runs import Lab, Record, Study
 from adapterbook.runs.record import Marks
 from fake_training.fake_train import outcome_of
 from toy_book import CELLS, CHECKOUT, SETTINGS, spec, write_notebook
@@ -48,6 +49,16 @@ def test_an_interval_with_the_test_rows_noise_covers_zero_on_null_data(seeds, pa
         noisy.append(covers(Estimate(differences @ weights, noise=noise, rows=rows)))
     assert np.mean(noisy) == pytest.approx(0.95, abs=0.015)
     assert (np.mean(plain) < 0.85) == bool(by_row)
+
+
+@pytest.mark.parametrize(("seeds", "by_pair"), [(4, 0.0), (6, 0.5), (6, 2.0)])
+def test_an_interval_over_all_pairs_of_seeds_covers_zero_on_null_data(seeds, by_pair):
+    """A pair's score has each seed's luck, and some of its own, which widens the interval."""
+    random, pairs = np.random.default_rng(0), np.array([*combinations(range(seeds), 2)])
+    draws = random.normal(size=(TRIALS, seeds))[:, pairs].mean(axis=2)
+    draws += random.normal(0, by_pair, draws.shape)
+    assert 0.935 < np.mean([covers(Estimate(jackknife(each, seeds))) for each in draws]) < 0.99
+    assert np.mean([covers(Estimate(each)) for each in draws]) < 0.92
 
 
 def test_holm_holds_the_chance_of_any_false_verdict_to_one_in_twenty():
@@ -91,6 +102,27 @@ def runs(seeds=(0, 1, 2), split="test", protocol=2, **options):
 
 def pilots(**options):
     return runs((1000, 1001), "validation", **options)
+
+
+def test_studies_of_all_pairs_count_their_seeds():
+    def fused(own, seeds=(0, 1, 2, 3)):
+        listed = report.pairs({"": runs(seeds)})[""]
+        studies = []
+        for one, other in zip(listed[::2], listed[1::2], strict=True):
+            mean = (own[one.spec.seed] + own[other.spec.seed]) / 2
+            marks = Marks.of("rows", [[mean + own[4], mean - own[4]]]).model_dump(mode="json")
+            study = Study(name="merging", others=(other.spec,))
+            outcome = one.outcome.but(probes={"fused": mean, "marks": marks})
+            studies.append(Record(spec=one.spec.but(study=study), outcome=outcome))
+        return studies
+
+    ours, theirs = fused([3, 1, 4, 8, 2]), fused([1, 1, 1, 1, 0])
+    gap = report.paired(ours[::-1], theirs, "fused", test_noise="marks")
+    assert gap.values == pytest.approx([2, 0, 3, 7])  # a mean over pairs is one over seeds
+    assert gap.noise == pytest.approx(np.var([2, -2], ddof=1) / 2)
+    for wrong in ((ours[1:], theirs[1:]), (ours, fused([1] * 5, (0, 1, 2, 4)))):
+        with pytest.raises(InputError, match="one run a seed"):
+            report.paired(*wrong, "fused")
 
 
 def table(notebook):
@@ -194,6 +226,7 @@ def test_the_test_rows_noise_comes_from_the_marks_of_runs_or_studies():
     assert report.paired(ours, theirs, "score", test_noise="each") == gap
     both = report.average([gap, gap])
     assert (both.noise, both.rows) == (gap.noise / 2, 8)
+    assert report.average([gap, gap], same_rows=True).interval == pytest.approx(gap.interval)
     with pytest.raises(InputError, match="no score for each example"):
         report.paired(runs(), runs(), test_noise=True)
 

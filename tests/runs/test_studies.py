@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from statistics import fmean
 
 import numpy as np
 import pytest
@@ -11,6 +12,7 @@ from adapterbook.book.verify import differences
 from adapterbook.errors import InputError
 from adapterbook.runs import Record, Study
 from adapterbook.runs.parameters import Session
+from adapterbook.runs.record import Marks
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.store import Store
 from training_specs import make, weights
@@ -45,6 +47,15 @@ def test_the_ends_of_a_merge_are_the_runs(runner):
     got = found(runner, "merging", FIRST, SECOND, merges=merges)
     assert [got["a"], got["b"]] == scores(runner, FIRST, SECOND)
     assert got["against"] < got["a"]
+
+
+def test_marks_describe_the_adapter_that_was_made(runner):
+    merged = found(runner, "merging", FIRST, SECOND, merges={"x": {"weights": [-3, 4]}}, marks=True)
+    pruned = found(runner, "pruning", FIRST, keep=["all", "query"], marks=True)
+    for got in (merged, pruned):
+        for label, marks in got["marks"].items():
+            assert fmean(Marks.model_validate(marks).scores) == pytest.approx(got[label], abs=1e-3)
+    assert pruned["all"] != pruned["query"]
 
 
 def test_a_soup_of_loras_is_their_ensemble(runner):

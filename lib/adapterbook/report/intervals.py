@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import combinations
 from statistics import fmean, stdev
 from typing import Any, Literal
 
@@ -146,8 +147,8 @@ def paired(
     """Estimate ``first`` minus ``second``, pairing runs by seed.
 
     Args:
-        first: One run for each seed.
-        second: One run for each of the same seeds.
+        first: One run for each seed, or one study for each of :func:`pairs`.
+        second: The same, for the same seeds.
         value: What to measure in a finished run: a function of its record, or a path for
             :func:`found`. By default, its score.
         vary: Parts of the protocol that differ on purpose.
@@ -155,17 +156,22 @@ def paired(
             scores of runs under protocol 2. For a study's ``value``, name the result in which it
             returned ``Bench.marks``.
     """
-    first, second = (sorted(side, key=lambda record: record.spec.seed) for side in (first, second))
+    first, second = (sorted(side, key=_seeds) for side in (first, second))
     check_protocol([*first, *second], vary)
     seeds, others = ([record.spec.seed for record in side] for side in (first, second))
-    if seeds != others or len(set(seeds)) < len(seeds):
+    count = len({seed for record in first for seed in _seeds(record)})
+    of_pairs = count > 2 and _every_pair(first) and [*map(_seeds, first)] == [*map(_seeds, second)]
+    if not of_pairs and (seeds != others or len(set(seeds)) < len(seeds)):
         raise InputError(
             f"Pairing needs one run a seed on both sides, but the seeds are {seeds} and {others}."
         )
 
+    def by_seed(values: Any) -> Any:
+        return jackknife(np.asarray(values), count) if of_pairs else values
+
     measure = value or (lambda record: record.score)
     pairs = zip(first, second, strict=True)
-    differences = [measured(a, measure) - measured(b, measure) for a, b in pairs]
+    differences = by_seed([measured(a, measure) - measured(b, measure) for a, b in pairs])
     estimate = _between(differences, *(table({"": side}, vary) for side in (first, second)))
     if not test_noise or estimate.diverged:
         return estimate
@@ -175,7 +181,29 @@ def paired(
     if len({each.rows for each in marks}) > 1:
         raise InputError("These runs were scored on different rows. Leave out test_noise.")
     ours, theirs = np.split(np.array([each.scores for each in marks]), 2)
-    return replace(estimate, noise=row_noise(ours - theirs, marks[0].parts), rows=ours.shape[1])
+    noise = row_noise(by_seed(ours - theirs), marks[0].parts)
+    return replace(estimate, noise=noise, rows=ours.shape[1])
+
+
+def _seeds(record: Record) -> tuple[int, ...]:
+    return tuple(run.seed for run in record.spec.runs or [record.spec])
+
+
+def _every_pair(records: Sequence[Record]) -> bool:
+    groups = [*map(_seeds, records)]
+    return groups == [*combinations(sorted({seed for group in groups for seed in group}), 2)]
+
+
+def jackknife(values: np.ndarray, count: int) -> np.ndarray:
+    """Turn a value for each pair of ``count`` seeds into one for each seed, with the same mean.
+
+    Pairs that share a seed are not independent, but these *pseudo-values* can be treated so. A
+    seed's is ``count`` times the mean over all pairs, less ``count - 1`` times that without it.
+    The pairs come along the first axis, in the order of ``itertools.combinations``.
+    """
+    pairs = np.array([*combinations(range(count), 2)])
+    without = [values[(pairs != seed).all(axis=1)].mean(axis=0) for seed in range(count)]
+    return np.asarray(count * values.mean(axis=0) - (count - 1) * np.array(without))
 
 
 def _marks(record: Record, where: Literal[True] | Measure) -> Marks:
@@ -189,8 +217,14 @@ def _marks(record: Record, where: Literal[True] | Measure) -> Marks:
     return record.outcome.marks
 
 
-def average(estimates: Iterable[Estimate]) -> Estimate:
-    """Average differences over data sets, seed by seed. Each has its own test rows."""
+def average(estimates: Iterable[Estimate], *, same_rows: bool = False) -> Estimate:
+    """Average differences seed by seed.
+
+    Args:
+        estimates: One for each data set, each with its own test rows.
+        same_rows: They share their test rows instead. Those rows' noise is then taken to move them
+            all together, which is the most that it can do.
+    """
     each = list(estimates)
     if (
         len({(one.seeds, one.protocol, one.rows > 0) for one in each if not one.diverged}) > 1
@@ -199,13 +233,17 @@ def average(estimates: Iterable[Estimate]) -> Estimate:
         raise InputError("To be averaged, estimates need the same seeds, protocol and test_noise.")
     if missing := [one for one in each if one.diverged]:
         return missing[0]
+    noise = sum(one.noise for one in each) / len(each) ** 2
+    rows = sum(one.rows for one in each)
+    if same_rows:
+        noise, rows = fmean(math.sqrt(one.noise) for one in each) ** 2, each[0].rows
     return replace(
         each[0],
         lowest=fmean(one.lowest for one in each),
         floor=fmean(one.floor for one in each),
         values=np.mean([one.values for one in each], axis=0).tolist(),
-        noise=sum(one.noise for one in each) / len(each) ** 2,
-        rows=sum(one.rows for one in each),
+        noise=noise,
+        rows=rows,
     )
 
 

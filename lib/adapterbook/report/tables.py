@@ -6,6 +6,7 @@ Every frame that is made of records has the columns ``label``, ``method``, ``see
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from itertools import chain, combinations
 from typing import Any
 
 import pandas as pd
@@ -41,6 +42,14 @@ def grouped(runs: Runs) -> dict[str, list[Record]]:
 def first(runs: Runs, count: int) -> dict[str, list[Record]]:
     """Keep each label's first seeds."""
     return {label: records[:count] for label, records in grouped(runs).items()}
+
+
+def pairs(runs: Runs) -> dict[str, list[Record]]:
+    """List every pair of each label's runs end to end, for a study with ``together=2``.
+
+    Compare such studies with :func:`paired`, which allows for the runs that they share.
+    """
+    return {label: [*chain(*combinations(each, 2))] for label, each in grouped(runs).items()}
 
 
 def found(record: Record, *path: str | int) -> Any:
@@ -220,8 +229,8 @@ def curves(
             places = measured(record, x) if record.finished else []
         else:
             places = range(1, len(values) + 1) if x is None else x
-        pairs = list(zip(places, values, strict=False))
-        return pairs if record.finished else [*pairs, (math.nan, math.nan)]
+        known = list(zip(places, values, strict=False))
+        return known if record.finished else [*known, (math.nan, math.nan)]
 
     described = _rows(runs, vary)
     rows = [
