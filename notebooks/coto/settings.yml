@@ -26,6 +26,8 @@ common:
   extra:
     # The seeds of the grid of rates, of DoRA and HiRA, and of the further data sets.
     side_seeds: 4
+    # Rates that tuning tries, and that the comparison across rates leaves out.
+    unswept: []
     # The rivals' and the other schedules' runs decide no claim.
     rivals: [No dropout, Dropout falling to 0, Dropout falling to 0.25, stochastic_depth]
     rival_seeds: 4
@@ -56,7 +58,7 @@ cpu:
   data: {name: gtsrb_original, classes: 20, shots: 6, image_size: 42}
   training: {steps: 1600, batch_size: 8, head: fixed, snapshots: 4}
   seeds: 6
-  rates: [1.5e-3, 3e-3, 6e-3]
+  rates: [1.5e-3, 3e-3, 6e-3, 1.2e-2]
   widen: 1
   methods:
     # At rank 8, these adapters have as many values as those of the authors' vision tower.
@@ -69,12 +71,15 @@ cpu:
     dora: *top
     DoRA with CoTo: *top
     # HiRA's update is multiplied by the weights, which are small.
-    hira: &cpu_hira {options: *eight, rates: [1e-2, 2e-2, 4e-2]}
+    hira: &cpu_hira {options: *eight, rates: [2e-2, 4e-2, 8e-2]}
     HiRA with CoTo: *cpu_hira
   extra:
     # Multiples of `steps`.
-    lengths: [{times: 0.125, seeds: 4}, {times: 0.375, seeds: 4}, {times: 1}, {times: 5, seeds: 3}]
+    lengths: [{times: 0.125, seeds: 4}, {times: 0.375, seeds: 4}, {times: 1}, {times: 5, seeds: 2}]
+    rivals: [stochastic_depth]
     rival_seeds: 2
+    # LoRA collapses at this rate, which would hand CoTo the comparison.
+    unswept: [1.2e-2]
     # The further data sets that are pruned.
     datasets: [{data: {name: cifar100}}, {data: {name: omniglot}}]
     sparsities: [0.25, 0.5, 0.7, 0.9]

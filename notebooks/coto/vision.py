@@ -1,6 +1,6 @@
 """What CoTo's sections on images share: their gates, their rivals, and three views of a run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
@@ -44,21 +44,27 @@ def halfway_loss(record: Record) -> float:
     return training_loss(record, 0.35, 0.4)
 
 
+def fits(lab: Lab, pilots: Sequence[Record]) -> report.Gate:
+    """Show the gate that CoTo's runs are long enough."""
+    words = "CoTo's training loss is low by the time that each block is on half of the time"
+    return report.gate(words, pilots, halfway_loss, below=0.2, scale=lab.scale)
+
+
+def dip(runs: Sequence[Record]) -> Callable[[Record], float]:
+    """Return the measure of what a pair of these runs loses by being fused."""
+    alone = {record.spec: record.score for record in runs}
+    return lambda pair: fmean(alone[run] for run in pair.spec.runs) - report.found(pair, "fused")
+
+
 def gated(lab: Lab) -> tuple[dict[str, Tuning], dict[str, Any]]:
     """Tune LoRA and CoTo, and show the gates. Return the tunings, and arguments for a claim."""
     tuned = lab.tune(lab.specs("lora", "coto"))
     coto = lab.pilot({"coto": tuned["coto"]})["coto"]
     lora = lab.pilot({"lora": tuned["lora"]}, seeds=3)
-    alone = {record.spec.seed: record.score for record in lora["lora"]}
-
-    def barrier(pair: Record) -> float:
-        return fmean(alone[run.seed] for run in pair.spec.runs) - float(report.found(pair, "fused"))
-
-    fits = "CoTo's training loss is low by the time that half of its gates are open"
-    dips = "two LoRAs lose points of accuracy when they are fused"
+    words = "two LoRAs lose points of accuracy when they are fused"
     gates = [
-        report.gate(fits, coto, halfway_loss, below=0.2, scale=lab.scale),
-        report.gate(dips, fused(lab, lora)["lora"], barrier, above=8, scale=lab.scale),
+        fits(lab, coto),
+        report.gate(words, fused(lab, lora)["lora"], dip(lora["lora"]), above=8, scale=lab.scale),
     ]
     frozen = lab.final(lab.specs("frozen"))["frozen"]
     return tuned, {"scale": lab.scale, "gates": gates, "frozen": frozen}
@@ -77,10 +83,11 @@ def rivals(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, list[Record]]:
 
 
 def sweep(lab: Lab) -> dict[float, dict[str, list[Record]]]:
-    """Run LoRA and CoTo at every rate of the grid."""
+    """Run LoRA and CoTo at the rates of the grid."""
+    rates = [rate for rate in lab.settings.rates if rate not in lab.extra["unswept"]]
     return {
         rate: lab.final(lab.specs("lora", "coto", training={"lr": rate}), lab.extra["side_seeds"])
-        for rate in lab.settings.rates
+        for rate in rates or lab.settings.rates
     }
 
 
