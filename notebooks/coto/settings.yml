@@ -43,7 +43,7 @@ smoke:
     HiRA with CoTo: *smoke_hira
   extra:
     datasets: [{data: {name: digits}}]
-    lengths: [{times: 1}, {times: 2, seeds: 2}]
+    lengths: [{steps: 8, seeds: 2}]
     side_seeds: 3
     rivals: [Dropout falling to 0, stochastic_depth]
     rival_seeds: 2
@@ -55,8 +55,8 @@ smoke:
 cpu:
   model: facebook/dinov2-small
   # With more images, CoTo has not fitted them halfway up its ramp. With fewer, LoRAs fuse well.
-  data: {name: gtsrb_original, classes: 20, shots: 6, image_size: 42}
-  training: {steps: 1600, batch_size: 8, head: fixed, snapshots: 4}
+  data: {name: gtsrb_original, classes: 20, shots: 8, image_size: 42}
+  training: {steps: 1400, batch_size: 16, head: fixed, snapshots: 4}
   seeds: 6
   rates: [1.5e-3, 3e-3, 6e-3, 1.2e-2]
   widen: 1
@@ -74,14 +74,14 @@ cpu:
     hira: &cpu_hira {options: *eight, rates: [2e-2, 4e-2, 8e-2]}
     HiRA with CoTo: *cpu_hira
   extra:
-    # Multiples of `steps`.
-    lengths: [{times: 0.125, seeds: 4}, {times: 0.375, seeds: 4}, {times: 1}, {times: 5, seeds: 2}]
+    # The further lengths of a run.
+    lengths: [{steps: 200, seeds: 4}, {steps: 500, seeds: 4}, {steps: 8000, seeds: 2}]
     rivals: [stochastic_depth]
     rival_seeds: 2
     # LoRA collapses at this rate, which would hand CoTo the comparison.
     unswept: [1.2e-2]
     # The further data sets that are pruned.
-    datasets: [{data: {name: cifar100}}, {data: {name: omniglot}}]
+    datasets: [{data: {name: omniglot}}, {data: {name: digits, classes: null}}]
     sparsities: [0.25, 0.5, 0.7, 0.9]
     # For Shapley values: who plays, how many coalitions are scored, and on how many images.
     players: block
@@ -113,7 +113,7 @@ paper:
       - {data: {name: flowers102}, training: {prompt: "a photo of a {}, a type of flower."}}
       - {data: {name: caltech101}, training: *photo}
       - {data: {name: ucf101}, training: {prompt: "a photo of a person doing {}."}}
-    lengths: [{times: 0.025}, {times: 0.075}, {times: 0.25}, {times: 1}]
+    lengths: [{steps: 200}, {steps: 600}, {steps: 2000}]
     sparsities: [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9]
     players: module
     evaluations: 2000
