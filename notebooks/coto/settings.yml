@@ -55,14 +55,14 @@ smoke:
 cpu:
   model: facebook/dinov2-small
   # With more images, CoTo has not fitted them halfway up its ramp. With fewer, LoRAs fuse well.
-  data: {name: gtsrb_original, classes: 20, shots: 8, image_size: 42}
-  training: {steps: 1400, batch_size: 16, head: fixed, snapshots: 4}
+  data: {name: gtsrb_original, classes: 20, shots: 7, image_size: 42}
+  training: {steps: 1400, batch_size: 12, head: fixed, snapshots: 4}
   seeds: 6
   rates: [1.5e-3, 3e-3, 6e-3, 1.2e-2]
   widen: 1
   methods:
-    # At rank 8, these adapters have as many values as those of the authors' vision tower.
-    lora: &top {options: &eight {r: 8, layers_to_transform: [-6, -5, -4, -3, -2, -1]}}
+    # At rank 16, these adapters have 221,000 values, and the authors' have 184,000.
+    lora: &top {options: &wider {r: 16, layers_to_transform: [-6, -5, -4, -3, -2, -1]}}
     coto: *top
     No dropout: *top
     Dropout falling to 0: *top
@@ -71,7 +71,7 @@ cpu:
     dora: *top
     DoRA with CoTo: *top
     # HiRA's update is multiplied by the weights, which are small.
-    hira: &cpu_hira {options: *eight, rates: [2e-2, 4e-2, 8e-2]}
+    hira: &cpu_hira {options: *wider, rates: [2e-2, 4e-2, 8e-2]}
     HiRA with CoTo: *cpu_hira
   extra:
     # The further lengths of a run.
