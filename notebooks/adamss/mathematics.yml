@@ -16,8 +16,6 @@ common:
     pissa: {options: *all}
     adamss: {options: {<<: *all, r: 3}}
   extra:
-    # Whether to run the test, or only the gate and the tuning.
-    test: true
     # The sets of targets, which the test averages, and the further rivals on each.
     targets:
       Every projection: {modules: [attention, mlp], rivals: [lora]}
@@ -52,7 +50,6 @@ cpu:
     pissa: {options: {<<: *top, r: 16, lora_alpha: 16}}
     # Twice the authors' rank, as PiSSA has, keeps the ratio of the two sizes near the paper's.
     adamss: {options: {<<: *top, r: 6}, rates: [6e-3, 1.8e-2, 5.4e-2]}
-  extra: {test: false}
 
 # The authors give AdaMSS's rate, and not its budget or the rivals' rates.
 # Full fine-tuning is in float32, and needs a GPU of about 110 GB.

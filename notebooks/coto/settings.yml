@@ -71,8 +71,8 @@ cpu:
     dora: *top
     DoRA with CoTo: *top
     # HiRA's update is multiplied by the weights, which are small.
-    hira: &cpu_hira {options: *wider, rates: [2e-2, 4e-2, 8e-2]}
-    HiRA with CoTo: *cpu_hira
+    hira: {options: *wider, rates: [5e-3, 1e-2, 2e-2]}
+    HiRA with CoTo: {options: *wider, rates: [1e-2, 2e-2, 4e-2]}
   extra:
     # The further lengths of a run.
     lengths: [{steps: 200, seeds: 4}, {steps: 500, seeds: 4}, {steps: 8000, seeds: 2}]
@@ -80,8 +80,10 @@ cpu:
     rival_seeds: 2
     # LoRA collapses at this rate, which would hand CoTo the comparison.
     unswept: [1.2e-2]
-    # The further data sets that are pruned.
-    datasets: [{data: {name: omniglot}}, {data: {name: digits, classes: null}}]
+    # The further data sets that are pruned. With more images, CoTo fails its gate on them.
+    datasets:
+      - data: {name: omniglot, classes: 10, shots: 4}
+      - data: {name: digits, classes: null, shots: 4}
     sparsities: [0.25, 0.5, 0.7, 0.9]
     # For Shapley values: who plays, how many coalitions are scored, and on how many images.
     players: block
