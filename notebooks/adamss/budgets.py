@@ -56,9 +56,7 @@ def clustered(record: Record) -> float:
 def show(runs: Runs, floor: Mapping[str, Sequence[Record]]) -> pd.DataFrame:
     """Draw every seed's score, and its difference from the first label's. Return the table."""
     frame, (frozen, *_) = report.results(runs), floor["frozen"]
-    first = frame["label"].iloc[0]
-    own = frame[frame["label"] == first].set_index("seed")["value"]
-    frame["less"] = frame["value"] - frame["seed"].map(own)
+    frame["less"] = report.less_first(frame)
     height = 1.3 + 0.34 * frame["label"].nunique()
     _, (left, right) = plt.subplots(1, 2, figsize=(6.8, height), sharey=True)
     levels = {"frozen": frozen.score, "Majority answer": frozen.floor}

@@ -63,9 +63,7 @@ def show(runs: Runs, frozen: Sequence[Record]) -> pd.DataFrame:
     Return their means, with the unparsed replies, the rates and the sizes.
     """
     frame = report.table(runs, loss="answer_loss", unparsed=_unparsed)
-    first = frame["label"].iloc[0]
-    own = frame[frame["label"] == first].set_index("seed")["loss"]
-    frame["less"] = frame["loss"] - frame["seed"].map(own)
+    first, frame["less"] = frame["label"].iloc[0], report.less_first(frame, "loss")
     _, axes = plt.subplots(1, 3, figsize=(6.8, 1.4 + 0.32 * len(runs)), sharey=True)
     look: dict[str, Any] = {"colours": colours(runs)}
     levels = {"frozen": frozen[0].score, "Majority answer": frozen[0].floor}

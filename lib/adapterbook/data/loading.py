@@ -213,7 +213,7 @@ def _problems(suite: Suite, name: str, split: str, whole: bool) -> Dataset:
         rows = task_rows(name, SOURCES[name], split, whole)
     else:
         rows = builtin.problems(name, split)
-    if (suite.metric, name) == ("chain_accuracy", "gsm8k/main"):
+    if name in suite.chains:
         rows = _as_chains(rows)
     if not suite.instruction:
         return rows

@@ -209,6 +209,8 @@ class Suite:
     metric: str
     #: What stands before each question.
     instruction: str = ""
+    #: The sets whose solutions are cut down to their calculator's steps.
+    chains: tuple[str, ...] = ()
 
 
 _ALPACA = (
@@ -223,7 +225,9 @@ _NUMERIC = tuple(name for name in _SEVEN if name != "arithmetic/aqua")
 _MADE_UP = ("generated/small", "generated/large", "generated/choices")
 SUITES = {
     "suites/equations": Suite(("arithmetic/mawps",), _SEVEN, "equation_accuracy"),
-    "suites/chains": Suite(("gsm8k/main", "arithmetic/mawps"), _NUMERIC, "chain_accuracy"),
+    "suites/chains": Suite(
+        ("gsm8k/main", "arithmetic/mawps"), _NUMERIC, "chain_accuracy", chains=("gsm8k/main",)
+    ),
     "suites/math_10k": Suite(("arithmetic/math_10k",), _SEVEN, "number_accuracy", _ALPACA),
     "suites/metamath": Suite(("metamathqa",), ("gsm8k/main", "math"), "stated_accuracy", _ALPACA),
     "generated/equations": Suite(("generated/small",), _MADE_UP, "equation_accuracy"),

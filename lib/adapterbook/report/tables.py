@@ -248,6 +248,13 @@ def stack(frames: Mapping[Any, pd.DataFrame], name: str | Sequence[str]) -> pd.D
     return pd.concat(frames, names=names).reset_index(names).reset_index(drop=True)
 
 
+def less_first(frame: pd.DataFrame, value: str = "value") -> pd.Series:
+    """Return a column less its value in the first label's row of the same seed and place ``x``."""
+    keys = [name for name in ("seed", "x") if name in frame]
+    own = frame.loc[frame["label"] == frame["label"].iloc[0], [*keys, value]]
+    return frame[value] - frame[keys].merge(own, "left", validate="m:1")[value].to_numpy()
+
+
 def unfinished(frame: pd.DataFrame) -> str:
     """Count a frame's runs that did not finish, as in ``1 diverged, 2 failed``.
 
