@@ -220,7 +220,7 @@ def test_means_keep_the_order_and_count_what_did_not_finish():
 def test_differences_from_the_first_label_pair_seeds_and_places():
     rows = [("a", 0, 1, 1), ("a", 0, 2, 2), ("a", 1, 1, 4), ("b", 1, 1, 9), ("b", 0, 2, 5)]
     frame = pd.DataFrame([*rows, ("b", 2, 1, 7)], [3] * 6, ["label", "seed", "x", "value"])
-    assert list(report.less_first(frame)) == pytest.approx([0, 0, 0, 5, 3, math.nan], nan_ok=True)
+    assert list(report.less_first(frame)) == pytest.approx([0, 0, 0, 5, 3, np.nan], nan_ok=True)
 
 
 def test_a_gap_takes_the_shared_seeds_and_averages_within_each():
