@@ -4,10 +4,10 @@
 methods:
   coto:
     does: switches a LoRA's adapters on gradually during training
-    use: adapters that you will merge or prune
+    use: adapters that you will prune, or fuse with others of the same task
     measure: Accuracy on images, after two adapters are fused
     claim: coto.merging
-    also: [coto.pruning, coto.variants]
+    also: [coto.pruning, coto.variants, coto.multi-task, {page: coto/length}]
   lift:
     does: trains the few weights that dominate a low-rank approximation
     use: a high-rank update at LoRA's budget
