@@ -82,12 +82,17 @@ def rivals(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, list[Record]]:
     return lab.final(specs, seeds=lab.extra["rival_seeds"])
 
 
+def swept(lab: Lab) -> list[float]:
+    """Return the rates at which both methods are tested."""
+    rates = lab.settings.rates
+    return sorted([rate for rate in rates if rate not in lab.extra["unswept"]] or rates)
+
+
 def sweep(lab: Lab) -> dict[float, dict[str, list[Record]]]:
-    """Run LoRA and CoTo at the rates of the grid."""
-    rates = [rate for rate in lab.settings.rates if rate not in lab.extra["unswept"]]
+    """Run LoRA and CoTo at each of those rates."""
     return {
         rate: lab.final(lab.specs("lora", "coto", training={"lr": rate}), lab.extra["side_seeds"])
-        for rate in rates or lab.settings.rates
+        for rate in swept(lab)
     }
 
 
@@ -111,6 +116,23 @@ def lead(records: Runs, result: str, first: str = "coto", second: str = "lora") 
     """Estimate one label's accuracy less another's, over seeds and test images."""
     noise = True if result == "score" else ("marks", result)
     return report.paired(records[first], records[second], result, test_noise=noise)
+
+
+def at_equal_rates(lab: Lab, result: str) -> report.Estimate:
+    """Estimate CoTo's lead in one of the views, on average over the :func:`sweep`."""
+    view = {"every_other": halved, "fused": fused}.get(result, lambda _, runs: runs)
+    leads = (lead(view(lab, runs), result) for runs in sweep(lab).values())
+    return report.average(leads, same_rows=True)
+
+
+def rates_caveat(lab: Lab, tuned: Mapping[str, Tuning], result: str) -> str | None:
+    """Say what is left of a lead when LoRA and CoTo share their rates, unless they do already."""
+    if (ratio := tuned["coto"].rate / tuned["lora"].rate) == 1:
+        return None
+    return (
+        f"CoTo's tuned rate is {ratio:.3g} times LoRA's. At equal rates, on "
+        f"{lab.settings.data.name}, its lead over LoRA is {at_equal_rates(lab, result)}."
+    )
 
 
 def numbered(frame: pd.DataFrame, *keys: str) -> pd.DataFrame:
