@@ -50,7 +50,8 @@ def test_the_ends_of_a_merge_are_the_runs(runner):
 
 
 def test_marks_describe_the_adapter_that_was_made(runner):
-    merged = found(runner, "merging", FIRST, SECOND, merges={"x": {"weights": [-3, 4]}}, marks=True)
+    merges = {"against": {"weights": [-3, 4], "head": "default"}}
+    merged = found(runner, "merging", FIRST, SECOND, merges=merges, marks=True)
     pruned = found(runner, "pruning", FIRST, keep=["all", "query"], marks=True)
     for got in (merged, pruned):
         for label, marks in got["marks"].items():
