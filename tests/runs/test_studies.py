@@ -52,11 +52,11 @@ def test_the_ends_of_a_merge_are_the_runs(runner):
 def test_marks_describe_the_adapter_that_was_made(runner):
     merges = {"against": {"weights": [-3, 4], "head": "default"}}
     merged = found(runner, "merging", FIRST, SECOND, merges=merges, marks=True)
-    pruned = found(runner, "pruning", FIRST, keep=["all", "query"], marks=True)
+    pruned = found(runner, "pruning", FIRST, keep=["all"], sparsity=[0.9], marks=True)
     for got in (merged, pruned):
         for label, marks in got["marks"].items():
             assert fmean(Marks.model_validate(marks).scores) == pytest.approx(got[label], abs=1e-3)
-    assert pruned["all"] != pruned["query"]
+    assert merged["against"] < pruned["all"]
 
 
 def test_a_soup_of_loras_is_their_ensemble(runner):
