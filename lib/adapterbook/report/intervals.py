@@ -159,15 +159,16 @@ def paired(
     first, second = (sorted(side, key=_seeds) for side in (first, second))
     check_protocol([*first, *second], vary)
     seeds, others = ([record.spec.seed for record in side] for side in (first, second))
-    count = len({seed for record in first for seed in _seeds(record)})
-    of_pairs = count > 2 and _every_pair(first) and [*map(_seeds, first)] == [*map(_seeds, second)]
+    drawn = sorted({seed for record in first for seed in _seeds(record)})
+    every = [*combinations(drawn, 2)]
+    of_pairs = len(drawn) > 2 and all([*map(_seeds, side)] == every for side in (first, second))
     if not of_pairs and (seeds != others or len(set(seeds)) < len(seeds)):
         raise InputError(
             f"Pairing needs one run a seed on both sides, but the seeds are {seeds} and {others}."
         )
 
     def by_seed(values: Any) -> Any:
-        return jackknife(np.asarray(values), count) if of_pairs else values
+        return jackknife(np.asarray(values), len(drawn)) if of_pairs else values
 
     measure = value or (lambda record: record.score)
     pairs = zip(first, second, strict=True)
@@ -187,11 +188,6 @@ def paired(
 
 def _seeds(record: Record) -> tuple[int, ...]:
     return tuple(run.seed for run in record.spec.runs or [record.spec])
-
-
-def _every_pair(records: Sequence[Record]) -> bool:
-    groups = [*map(_seeds, records)]
-    return groups == [*combinations(sorted({seed for group in groups for seed in group}), 2)]
 
 
 def jackknife(values: np.ndarray, count: int) -> np.ndarray:
