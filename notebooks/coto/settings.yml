@@ -54,7 +54,7 @@ smoke:
 
 cpu:
   model: facebook/dinov2-small
-  # With more images, CoTo has not fitted them halfway up its ramp. With fewer, LoRAs fuse well.
+  # At rank 8, CoTo had not fitted 8 shots halfway up its ramp, and with 6, LoRAs fused too well.
   data: {name: gtsrb_original, classes: 20, shots: 7, image_size: 42}
   training: {steps: 1400, batch_size: 12, head: fixed, snapshots: 4}
   seeds: 6
