@@ -2,11 +2,13 @@
 format: 1
 
 common:
+  protocol: 2
   # Rates are tuned on this task, and used for all.
   data: {name: glue/qnli}
   # Every method takes its rate from a grid, so `lr` is only a placeholder.
   training: {lr: 5e-4, warmup: 0.06, clip: 1.0}
-  seeds: 4
+  seeds: 5
+  widen: 0
   methods:
     # The authors' rebuttal does not give the rank or the targets.
     lora: {options: &lora {r: 8, lora_alpha: 16, target_modules: [query, value]}}
@@ -25,13 +27,14 @@ smoke:
   extra: {tasks: [generated/texts, generated/pairs], clusterings: 2}
 
 cpu:
-  # In this many steps, plain LoRA on all-MiniLM-L6-v2 stays at the floor of QNLI and MRPC in
-  # validation. This encoder of the same size has read pairs of texts before.
-  model: cross-encoder/ms-marco-MiniLM-L6-v2
-  data: {name: glue/sst2, max_length: 64, max_eval: 200}
-  # In 120 steps of 8, CoTo stays at the floor of SST-2 in validation at every rate.
-  training: {steps: 300, batch_size: 12}
-  rates: [1e-3, 3e-3, 9e-3]
+  model: intfloat/e5-small-v2
+  data: {max_length: 56, max_train: 1000, max_eval: 200}
+  # Two epochs.
+  training: {steps: 250, batch_size: 8, dropout: false}
+  rates: [1.5e-3, 3e-3, 6e-3]
+  methods:
+    lora: &top {options: {layers_to_transform: [-6, -5, -4, -3, -2, -1]}}
+    coto: *top
   extra: {clusterings: 1}
 
 # The authors give the model's family and these two rates. The rest is our choice.
@@ -41,4 +44,3 @@ paper:
   data: {max_length: 256}
   training: {steps: 10000, batch_size: 32}
   rates: [5e-4, 1e-3]
-  widen: 0
