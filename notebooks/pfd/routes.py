@@ -8,13 +8,14 @@ import torch
 from peft import PeftModel
 
 from adapterbook.errors import InputError, unknown
+from adapterbook.methods.pfd import layout
 from adapterbook.methods.pfd import tasks as pfd_tasks
 from adapterbook.runs.training.bench import Bench, Trained
 from adapterbook.runs.training.evaluation import Exam
 from adapterbook.runs.training.learner import Learner
 
-#: What a router reads at every call, so that it can change after training.
-_FREE = ("similarity", "top_k", "top_p", "temperature")
+#: What can change after training. Only layers that have means can be made to route.
+_FREE = ("similarity", "top_k", "top_p", "temperature", "layers")
 
 
 def open_pfd(run: Trained) -> Bench:
@@ -31,12 +32,19 @@ def router_options(model: PeftModel, options: Mapping[str, Any]) -> Iterator[Non
         raise unknown("option of a variant", name, [*_FREE, "force"])
     config = model.active_peft_config
     trained = {name: getattr(config, name) for name in options}
-    vars(config).update(options)
+    pfd = pfd_tasks.pfd_of(model)
+
+    def follow(values: Mapping[str, Any]) -> None:
+        vars(config).update(values)
+        config.__post_init__()  # which checks them
+        for name, source in layout.sources(pfd.model, list(pfd.updates), config).items():
+            pfd.updates[name].source = source
+
     try:
-        config.__post_init__()  # which checks the values
+        follow(options)
         yield
     finally:
-        vars(config).update(trained)
+        follow(trained)
 
 
 def mean_routes(learner: Learner, exams: Sequence[Exam]) -> dict[str, list[list[float]]]:

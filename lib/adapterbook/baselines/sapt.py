@@ -106,12 +106,17 @@ class Sapt(Blocks):
             self._store(prompts)
 
     @torch.no_grad()
-    def _store(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
-        first, pooled = self.first, []
+    def maxima(self, prompts: Iterable[Mapping[str, Tensor]]) -> Tensor:
+        """Return what the router reads of each prompt."""
+        pooled = []
         for batch in prompts:
             call = pfd_calls.Call(self, batch["attention_mask"].bool(), learning=False)
             pooled.append(call.pool(self.embedding(batch["input_ids"]), "embedding", largest=True))
-        maxima = torch.cat(pooled)
+        return torch.cat(pooled)
+
+    @torch.no_grad()
+    def _store(self, prompts: Iterable[Mapping[str, Tensor]]) -> None:
+        first, maxima = self.first, self.maxima(prompts)
         count = math.ceil(self.config.replay_share * len(maxima))
         stream = generator(self.config.seed, "replay", len(first.ranks))
         kept = maxima[torch.randperm(len(maxima), generator=stream)[:count]]

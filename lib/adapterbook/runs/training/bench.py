@@ -13,7 +13,7 @@ from adapterbook.methods.coto import switched_off
 from adapterbook.runs import cells
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import saved
-from adapterbook.runs.training.evaluation import Exam, evaluate, fastest, marks
+from adapterbook.runs.training.evaluation import Exam, answer, evaluate, fastest, marks
 from adapterbook.runs.training.learner import Learner
 
 
@@ -89,7 +89,7 @@ class Bench:
     def marks(self, *, merge: bool = True) -> dict[str, Any]:
         """Do as :meth:`score`, but give each example's score, in a form for a study to return."""
         with fastest(self.learner) if merge else nullcontext():
-            answers = [self.learner.predict(exam.examples) for exam in self.exams]
+            answers = answer(self.learner, self.exams)
         return marks(self.learner, self.exams, answers).model_dump()
 
     def score_without_adapters(self) -> float:
@@ -100,9 +100,13 @@ class Bench:
     def take(self, name: str) -> float:
         """Score an adapter that was just made, and delete it."""
         score = self.score()
+        self.drop(name)
+        return score
+
+    def drop(self, name: str) -> None:
+        """Delete an adapter that was just made, and go back to the run's own."""
         self.model.set_adapter("default")
         self.model.delete_adapter(name)
-        return score
 
 
 Probe = Callable[[Bench], dict[str, Any]]

@@ -65,21 +65,29 @@ def fastest(learner: Learner, *, rounding: bool = False) -> Iterator[None]:
         yield
 
 
+def answer(
+    learner: Learner,
+    exams: Sequence[Exam],
+    setting: Callable[[int], AbstractContextManager[Any]] = nullcontext,
+) -> list[list[Any]]:
+    """Return the answers to each task, which are given within ``setting(its index)``."""
+    answers = []
+    for index, exam in enumerate(exams):
+        with setting(index):
+            answers.append(learner.predict(exam.examples))
+    return answers
+
+
 def evaluate(
     learner: Learner,
     exams: Sequence[Exam],
     setting: Callable[[int], AbstractContextManager[Any]] = nullcontext,
 ) -> tuple[list[float], float]:
-    """Return the score on each task, and over all of them.
+    """Return the score of :func:`answer` on each task, and over all of them.
 
     Classification pools the tasks' rows, since they share one head. Otherwise tasks count equally.
-    Each task is answered within ``setting(its index)``.
     """
-    answers = []
-    for index, exam in enumerate(exams):
-        with setting(index):
-            answers.append(learner.predict(exam.examples))
-    return mark(learner, exams, answers)
+    return mark(learner, exams, answer(learner, exams, setting))
 
 
 def mark(
@@ -89,7 +97,7 @@ def mark(
     each = [scoring.score(e.metric, a, e.gold) for e, a in zip(exams, answers, strict=True)]
     if not learner.problem.labels:
         return each, fmean(each)
-    pooled = [answer for task in answers for answer in task]
+    pooled = [one for task in answers for one in task]
     return each, scoring.score(exams[0].metric, pooled, _pooled(exams))
 
 
@@ -114,7 +122,7 @@ def loss(learner: Learner, exams: Sequence[Exam]) -> float:
 def marks(learner: Learner, exams: Sequence[Exam], answers: Sequence[list[Any]]) -> Marks:
     """Score each example. They are sorted by content, since a seed may have reordered the tasks."""
     if learner.problem.labels:
-        pooled = [answer for task in answers for answer in task]
+        pooled = [one for task in answers for one in task]
         scores = scoring.each_score(exams[0].metric, pooled, _pooled(exams))
     else:
         pairs = zip(exams, answers, strict=True)

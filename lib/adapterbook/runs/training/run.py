@@ -23,6 +23,7 @@ from adapterbook.runs.training.bench import Bench, probe
 from adapterbook.runs.training.encoding import Examples, Row
 from adapterbook.runs.training.evaluation import (
     Exam,
+    answer,
     answer_losses,
     evaluate,
     fastest,
@@ -150,7 +151,7 @@ class _Run:
             return
         exams = self.exams[self.spec.split][: index + 1]
         with fastest(learner):
-            self.answers = [learner.predict(exam.examples) for exam in exams]
+            self.answers = answer(learner, exams)
         each, overall = mark(learner, exams, self.answers)
         history.scores.append(each)
         history.overall.append(overall)
