@@ -2,9 +2,10 @@
 format: 1
 
 common:
+  protocol: 2
   # `data` is the object, and `extra.style` the style. The default split would tune on the one
   # picture of this dog that has another background.
-  data: {name: dreambooth/dog6, split_seed: 1}
+  data: {name: dreambooth_original/dog6, split_seed: 1}
   # Every trained method takes its rate from a grid, so `lr` is only a placeholder.
   training: {steps: 48, lr: 5e-5, batch_size: 2}
   seeds: 4
@@ -16,7 +17,7 @@ common:
     HiRA-CoTo: {name: coto, options: {adapter: hira}}
   # `study` is `generation`, whose `network` is a vision transformer, or `fid_lpips`, whose `network`
   # is a folder of weights. That needs the `fid` extra, and pictures of 32 pixels or more.
-  extra: {style: dtd10/banded, study: generation}
+  extra: {style: dtd10_original/banded, study: generation, others: {}}
 
 smoke:
   model: tiny/sdxl
@@ -36,7 +37,7 @@ cpu:
   model: google/ddpm-cifar10-32
   # The loss is near 0.002, and clipping at 1 would never act.
   training: {warmup: 0.05, clip: 0.01}
-  rates: [5e-3, 1e-2, 2e-2]
+  rates: [2.5e-3, 5e-3, 1e-2]
   methods:
     LoRA: &lora
       options:
@@ -46,9 +47,18 @@ cpu:
         target_modules: &linear [to_q, to_k, to_v, to_out.0, time_emb_proj]
     LoRA-CoTo: *lora
     # HiRA's update is multiplied by the small frozen weights, so it needs higher rates.
-    HiRA: &hira {options: {r: 16, target_modules: *linear}, rates: [4e-2, 8e-2, 1.6e-1]}
+    HiRA: &hira {options: {r: 16, target_modules: *linear}, rates: [2e-2, 4e-2, 8e-2]}
     HiRA-CoTo: *hira
-  extra: {samples: 16, sampler_steps: 8, network: facebook/dinov2-small, network_size: 112}
+  extra:
+    samples: 16
+    sampler_steps: 8
+    network: facebook/dinov2-small
+    network_size: 112
+    # Other objects, each with a style, on which the gate was tried at the middle rate.
+    others:
+      dreambooth_original/teapot: dtd10_original/chequered
+      dreambooth_original/backpack: dtd10_original/bubbly
+      dreambooth_original/dog: dtd10_original/cracked
 
 # The defaults of ziplora-pytorch, which CoTo's experiment was built on. Its rate is 5e-5.
 paper:

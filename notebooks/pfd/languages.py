@@ -1,4 +1,4 @@
-"""What the chapters on sequences of language tasks share: their runs, metrics and tables."""
+"""What the sections on sequences of language tasks share: their gate, runs and tables."""
 
 from collections.abc import Mapping, Sequence
 from statistics import fmean
@@ -8,42 +8,26 @@ import numpy as np
 import pandas as pd
 
 from adapterbook import report
+from adapterbook.data.sources import members
 from adapterbook.report import Estimate, continual
 from adapterbook.runs import Lab, Record, Spec, Tuning
-from adapterbook.runs.parameters import interpret
+from adapterbook.runs.record import Marks
 
 from ..sd_lora import sequences
 
 #: Records by label.
 Runs = Mapping[str, Sequence[Record]]
-#: What differs in the protocol between two orders of the same tasks.
-ORDER = ("dataset", "fingerprint", "split_hash", "task_order", "metric")
+#: What differs in the protocol between runs on other tasks.
+OTHER_TASKS = ("dataset", "fingerprint", "split_hash", "task_order", "metric", "scored_rows")
+#: The methods that are tuned together, so that each has as many trials.
+METHODS = ("pfd", "Sequential LoRA", "Replay", "o_lora_adapter", "SAPT, supervised")
+#: The points by which a pilot must beat the majority answer, to have learnt.
+CLEAR = 15
 
 
-def for_test(spec: Spec, seed: int = 0, **data: Any) -> Spec:
-    """Return a final run's spec. It skips validation, which on many tasks would take long."""
-    return spec.but(seed=seed, split="test", data=spec.data.but(max_validation=1, **data))
-
-
-def alternating(
-    lab: Lab, specs: Mapping[str, Spec], orders: Sequence[str], seeds: int | None = None
-) -> dict[str, list[Record]]:
-    """Do what :meth:`Lab.final` does, with each seed taking the next of some orders.
-
-    Only the first seed of each order can be scored after every task.
-    """
-    count = min(seeds or lab.settings.seeds, lab.settings.seeds)
-    records = lab.run(
-        for_test(
-            spec,
-            seed,
-            name=orders[seed % len(orders)],
-            final_only=spec.data.final_only or seed >= len(orders),
-        )
-        for spec in specs.values()
-        for seed in range(count)
-    )
-    return {label: records[at * count : (at + 1) * count] for at, label in enumerate(specs)}
+def tune(lab: Lab) -> dict[str, Tuning]:
+    """Choose each method's rate, on the validation data of two tasks."""
+    return lab.tune(lab.specs(*METHODS), first_tasks=2)
 
 
 def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
@@ -54,20 +38,96 @@ def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
     specs = {label: tuning.spec for label, tuning in tuned.items()}
     for label, spec in specs.items():
         for option, weights in lab.extra["penalties"].get(label, {}).items():
-            five = spec.but(data=spec.data.but(first_tasks=5, final_only=True))
-            trials = lab.run(five.with_options(**{option: weight}) for weight in weights)
+            trial = first_five(spec).but(seed=tuned[label].best.spec.seed)
+            trials = lab.run(trial.with_options(**{option: weight}) for weight in weights)
             best = max(trials, key=lambda trial: np.nan_to_num(trial.score))
             specs[label] = spec.but(method=best.spec.method)
     return specs
 
 
+def first_five(spec: Spec) -> Spec:
+    """Stop a sequence after five tasks at most, and score it only then."""
+    return spec.but(data=spec.data.but(first_tasks=5, final_only=True))
+
+
+def final(
+    lab: Lab, specs: Mapping[str, Spec], seeds: int | None = None, **data: Any
+) -> dict[str, list[Record]]:
+    """Do as :meth:`Lab.final`, but skip validation, which on many tasks would take long."""
+    return lab.final(
+        {k: spec.but(data=spec.data.but(max_validation=1, **data)) for k, spec in specs.items()},
+        seeds,
+    )
+
+
+def throughout(
+    lab: Lab, specs: Mapping[str, Spec], seeds: int | None = None
+) -> dict[str, list[Record]]:
+    """Do as :func:`final`, and score all tasks so far after each one."""
+    return final(lab, specs, seeds, final_only=False)
+
+
+def lone(lab: Lab, pfd: Spec) -> dict[str, Spec]:
+    """Return a plain LoRA for each task, by its name, that is trained as one of PFD's blocks is."""
+    lora = lab.spec("Sequential LoRA").but(training=pfd.training)
+    return {name: lora.but(data=lora.data.but(name=name)) for name in members(pfd.data.name)}
+
+
+def over_floor(record: Record) -> float:
+    """Return a run's lead over the majority answer."""
+    return record.score - record.floor
+
+
+def gated(lab: Lab) -> tuple[Spec, dict[str, Any]]:
+    """Tune PFD, and show the gate. Return its spec, and arguments for a claim."""
+    pfd = tune(lab)["pfd"].spec
+    pilots = lab.pilot(lone(lab, pfd))
+    task = min(pilots, key=lambda name: np.nan_to_num(fmean(map(over_floor, pilots[name]))))
+    words = f"a lone LoRA beats the majority answer on its worst task, {task.rpartition('/')[2]}"
+    gate = report.gate(words, pilots[task], over_floor, above=CLEAR, scale=lab.scale)
+    frozen = final(lab, lab.specs("frozen"), seeds=1)["frozen"]
+    return pfd, {"scale": lab.scale, "gates": [gate], "frozen": frozen}
+
+
+def rescored(record: Record, marks: Any) -> Record:
+    """Return a run as it would be with the marks that a study gave it, to be reported alike."""
+    if not isinstance(marks, dict):  # the study did not finish
+        return record
+    found = Marks(**marks)
+    parts = np.split(np.array(found.scores), np.cumsum(found.parts)[:-1])
+    metrics = record.outcome.metrics | {record.spec.split: fmean(map(np.mean, parts))}
+    return record.but(outcome=record.outcome.but(metrics=metrics, marks=found))
+
+
+def rerouted(
+    lab: Lab, runs: Sequence[Record], variants: Mapping[str, Mapping[str, Any]]
+) -> dict[str, list[Record]]:
+    """Test PFD's trained blocks under each of some other routers."""
+    studies = lab.study("routes", {"": runs}, variants=variants, marks=True)[""]
+    return {
+        label: [rescored(study, report.found(study, "marks", label)) for study in studies]
+        for label in variants
+    }
+
+
 def gap(runs: Runs, first: str, second: str) -> Estimate:
-    """Estimate one label less another, where seeds may take the tasks in different orders."""
-    return report.gap(report.table(runs, ORDER), first, second, "score")
+    """Estimate one label less another, over the seeds that they share and the test questions."""
+    count = min(len(runs[first]), len(runs[second]))
+    marked = runs[first][0].spec.protocol == 2
+    return report.paired(runs[first][:count], runs[second][:count], test_noise=marked)
+
+
+def floors(frozen: Sequence[Record]) -> dict[str, float]:
+    """Return the levels that a figure of AP shows."""
+    return {"frozen": frozen[0].score, "Majority answer": frozen[0].floor}
+
+
+#: The mean of each task's score just after it was learnt.
+learnt = sequences.measure("scores", lambda rows: fmean(row[-1] for row in rows))
 
 
 def table(runs: Runs, alone: Runs | None = None) -> pd.DataFrame:
-    """Tabulate AP beside the rate and the sizes, above the floor. Orders count equally.
+    """Tabulate AP beside the rate and the sizes, above the floor.
 
     Runs that were scored after every task add F.Ra and BWT, and FWT too if ``alone`` has each
     task's own runs, by its name.
@@ -75,46 +135,20 @@ def table(runs: Runs, alone: Runs | None = None) -> pd.DataFrame:
 
     def fwt(record: Record) -> float:
         order: Any = record.outcome.data["task_order"]
-        single = [fmean(run.score for run in (alone or {})[name]) for name in order]
+        single = [(alone or {})[name][record.spec.seed].score for name in order]
         return sequences.measure("scores", lambda scores: continual.fwt(scores, single))(record)
 
-    frame = report.table(runs, ORDER)
-    by_order = frame.groupby(["label", "dataset"])["score"]
-    frame["AP"] = by_order.transform("mean").where(frame["score"].notna())
-    # One row stands for each order, and a run that did not finish keeps its own.
-    shown = report.means(frame[(by_order.cumcount() == 0) | frame["AP"].isna()], ["AP"])
-
+    summary = report.summary(runs)
+    shown = summary.iloc[:, :2].set_axis(["AP", "each seed"], axis=1)
     measures = {"F.Ra": sequences.fm, "BWT": sequences.measure("scores", continual.bwt)}
     if alone:
         measures["FWT"] = fwt
-    whole = {k: [run for run in each if not run.spec.data.final_only] for k, each in runs.items()}
-    if whole := {label: each for label, each in whole.items() if each}:
-        over_time = report.results(whole, measures, vary=ORDER)
-        shown = shown.join(report.means(over_time, columns="measure"))
-
-    shown = shown.join(report.summary(runs, ORDER)[["rate", "trainable", "stored kB"]])
-    floors = frame["floor"].dropna()
-    shown.loc["Floor", "AP"] = f"{floors.iloc[0]:.1f}" if len(floors) else "-"
+    whole = {k: each for k, each in runs.items() if not each[0].spec.data.final_only}
+    if whole:
+        shown = shown.join(report.means(report.results(whole, measures), columns="measure"))
+    shown = shown.join(summary[["rate", "stored kB"]])
+    shown.loc["Majority answer", "AP"] = summary["floor"].iloc[0]
     return shown.fillna("-")
-
-
-def on_benchmark(lab: Lab, name: str, *labels: str, rank: int | None = None) -> dict[str, Spec]:
-    """Build specs on the first order of one of the settings' ``benchmarks``.
-
-    Those that train are scored after every task. The notebook's ``rank``, if it is set, takes the
-    place of a rank that the benchmark has.
-    """
-    about, specs = lab.extra["benchmarks"][name], {}
-    data = {"name": about["orders"][0], **about.get("data", {})}
-    changes = {part: about.get(part, {}) for part in ("training", "options")}
-    if rank := interpret("rank", rank):
-        changes["options"] = changes["options"] | {"r": rank}
-    for label, spec in lab.specs(*labels, data=data).items():
-        if spec.training.steps:
-            specs[label] = lab.spec(label, data=data | {"final_only": False}, **changes)
-        else:
-            specs[label] = spec
-    return specs
 
 
 def cut(record: Record) -> str:

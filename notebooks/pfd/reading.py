@@ -5,7 +5,8 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-from sklearn.linear_model import orthogonal_mp
+from numpy.linalg import norm
+from sklearn.linear_model import lars_path
 from torch import Tensor
 
 import adapterbook as ab
@@ -15,6 +16,7 @@ from adapterbook.runs.training.encoding import Examples, Row
 from adapterbook.runs.training.learner import Learner
 
 _AT_ONCE = 4096  # tokens of the vocabulary
+_STEPS = 400  # of the solver, at most
 
 
 class _Read(Exception):
@@ -63,9 +65,11 @@ class Reader:
         self.pfd.config.noise = noise
         ab.fit_means(self.learner.model, self.learner.inputs(Examples(list(rows))))
         stored = torch.cat([router.means[-1].cpu() for router in self.routers]) / self.scale
-        count = min(count, self.atoms.shape[1] - 1)
-        weights = orthogonal_mp(self.atoms.T.numpy(), stored @ self.whiten, n_nonzero_coefs=count)
-        return weights.nonzero()[0].tolist()
+        atoms, target = self.atoms.T.numpy(), (stored @ self.whiten).numpy()
+        # The lasso seeks few tokens, of which none occurs fewer than zero times.
+        options = {"method": "lasso", "positive": True, "return_path": False}
+        *_, weights = lars_path(atoms, 1e3 * target / norm(target), max_iter=_STEPS, **options)
+        return [token for token in (-weights).argsort()[:count].tolist() if weights[token] > 0]
 
 
 def tokens_of(rows: Sequence[Row]) -> set[int]:
