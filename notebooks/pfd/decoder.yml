@@ -14,8 +14,7 @@ common:
     pfd: {options: *block}
   extra:
     # The weight of O-LoRA's penalty is chosen on validation data. Its authors have 0.5.
-    penalties:
-      o_lora_adapter: {penalty: [0.5, 0.05, 0.005]}
+    penalties: [0.5, 0.05, 0.005]
 
 smoke:
   model: tiny/llama
@@ -23,11 +22,9 @@ smoke:
   training: {steps: 2, batch_size: 4}
   seeds: 1
   rates: [1e-2]
-  extra:
-    penalties: {o_lora_adapter: {penalty: [0.5]}}
+  extra: {penalties: [0.5]}
 
-# The limits and the schedule are those of `settings.yml`. In half the steps, a plain LoRA hardly
-# learnt the first task, by its validation scores.
+# In half the steps, a plain LoRA hardly learnt the first task, by its validation scores.
 cpu:
   model: HuggingFaceTB/SmolLM2-135M
   data:

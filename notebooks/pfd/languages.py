@@ -20,34 +20,16 @@ Runs = Mapping[str, Sequence[Record]]
 #: What differs in the protocol between runs on other tasks.
 OTHER_TASKS = ("dataset", "fingerprint", "split_hash", "task_order", "metric", "scored_rows")
 #: The methods that are tuned together, so that each has as many trials.
-METHODS = ("pfd", "Sequential LoRA", "Replay", "o_lora_adapter", "SAPT, supervised")
+METHODS = ("pfd", "Sequential LoRA", "Replay", "SAPT, supervised")
+#: O-LoRA under each weight of its penalty.
+O_LORAS = ("o_lora_adapter", "O-LoRA, 0.05", "O-LoRA, 0.005")
 #: The points by which a pilot must beat the majority answer, to have learnt.
 CLEAR = 15
 
 
 def tune(lab: Lab) -> dict[str, Tuning]:
     """Choose each method's rate, on the validation data of two tasks."""
-    return lab.tune(lab.specs(*METHODS), first_tasks=2)
-
-
-def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
-    """Return the specs of final runs.
-
-    A penalty's sum grows with the tasks, so its weight is chosen on the first five's validation.
-    """
-    specs = {label: tuning.spec for label, tuning in tuned.items()}
-    for label, spec in specs.items():
-        for option, weights in lab.extra["penalties"].get(label, {}).items():
-            trial = first_five(spec).but(seed=tuned[label].best.spec.seed)
-            trials = lab.run(trial.with_options(**{option: weight}) for weight in weights)
-            best = max(trials, key=lambda trial: np.nan_to_num(trial.score))
-            specs[label] = spec.but(method=best.spec.method)
-    return specs
-
-
-def first_five(spec: Spec) -> Spec:
-    """Stop a sequence after five tasks at most, and score it only then."""
-    return spec.but(data=spec.data.but(first_tasks=5, final_only=True))
+    return lab.tune(lab.specs(*METHODS, *O_LORAS), first_tasks=2)
 
 
 def final(

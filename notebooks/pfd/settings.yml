@@ -16,22 +16,22 @@ common:
     pfd: {options: &block {r: 4, lora_alpha: 32}}
     Sequential LoRA: {name: lora, options: *block}
     Replay: {name: lora, options: *block, training: {replay: 0.02}}
+    # Its authors weigh the penalty by 0.5, the default. Each weight gets a rate of its own.
     o_lora_adapter: {options: *block}
+    O-LoRA, 0.05: {name: o_lora_adapter, options: {<<: *block, penalty: 0.05}}
+    O-LoRA, 0.005: {name: o_lora_adapter, options: {<<: *block, penalty: 0.005}}
     sapt: {options: *block}
     # Every stored prompt is held to its own task's block. This is our variant.
     SAPT, supervised: {name: sapt, options: {<<: *block, supervised: true, replay_weight: 10}}
   extra:
-    # The weight of O-LoRA's penalty is chosen on validation data. Its authors have 0.5.
-    penalties:
-      o_lora_adapter: {penalty: [0.5, 0.05, 0.005]}
     # Two tasks whose answers the sequence has taught, and one with answers of its own.
-    unseen: {name: long_sequence/imdb+long_sequence/cb+long_sequence/dbpedia}
+    unseen: {name: long_sequence/imdb+long_sequence/cb+long_sequence/dbpedia, keep_order: true}
     # The task that is learnt twice.
     twin: long_sequence/sst2
     temperatures: [0.1, 10]
     ranks: [2, 8]
     # The numbers of prompts whose means are attacked.
-    sizes: [1, 2, 4, 8, 16, 32, 128]
+    sizes: [1, 2, 4, 8, 32]
 
 smoke:
   model: tiny/t5
@@ -40,7 +40,6 @@ smoke:
   seeds: 1
   rates: [1e-2]
   extra:
-    penalties: {o_lora_adapter: {penalty: [0.5]}}
     unseen: {name: generated/sums/2}
     twin: generated/sums/0
     temperatures: [0.1]
@@ -92,6 +91,8 @@ paper:
     Sequential LoRA: *eight
     Replay: *eight
     o_lora_adapter: *eight
+    O-LoRA, 0.05: *eight
+    O-LoRA, 0.005: *eight
     sapt: {options: {r: 8, replay_weight: 0.1}}
     SAPT, supervised: *eight
   extra:
