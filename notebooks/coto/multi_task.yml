@@ -28,10 +28,10 @@ smoke:
 
 cpu:
   model: intfloat/e5-small-v2
-  data: {max_length: 56, max_train: 1000, max_eval: 200}
-  # Two epochs.
-  training: {steps: 250, batch_size: 8, dropout: false}
-  rates: [1.5e-3, 3e-3, 6e-3]
+  data: {max_length: 56, max_train: 1600, max_eval: 200}
+  # Two epochs. In 250 steps, CoTo had hardly begun to fit QNLI at a rate that LoRA could bear.
+  training: {steps: 400, batch_size: 8, dropout: false}
+  rates: [1e-3, 2e-3, 4e-3]
   methods:
     lora: &top {options: {layers_to_transform: [-6, -5, -4, -3, -2, -1]}}
     coto: *top
