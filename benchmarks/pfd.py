@@ -42,7 +42,7 @@ def rivals(bench: Bench) -> Iterator[Measurement]:
     batch = bench.batch(models["PFD"], 4, 48)
     setting = f"{bench.name('t5')}, task {TASKS}, 4 texts of 48 tokens, rank 4"
     steps = {name: stepper(model, batch) for name, model in models.items()}
-    yield Measurement(name="step", setting=setting, samples=bench.race(steps, 20, warm=2))
+    yield Measurement(name="step", setting=setting, samples=bench.race(steps, 40, warm=2))
 
     model, prompts = models["PFD"].eval(), batch["input_ids"]
 
