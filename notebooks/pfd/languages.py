@@ -1,6 +1,7 @@
 """What the sections on sequences of language tasks share: their gate, runs and tables."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -28,8 +29,13 @@ CLEAR = 15
 
 
 def tune(lab: Lab) -> dict[str, Tuning]:
-    """Choose each method's rate, on the validation data of two tasks."""
-    return lab.tune(lab.specs(*METHODS, *O_LORAS), first_tasks=2)
+    """Choose each method's rate, on the validation data of two tasks.
+
+    A rate just below a fall in score is allowed. Here such a fall is forgetting, not divergence,
+    and to keep clear of it would deny the rivals their best rate.
+    """
+    tuned = lab.tune(lab.specs(*METHODS, *O_LORAS), first_tasks=2)
+    return {label: replace(tuning, step=None) for label, tuning in tuned.items()}
 
 
 def final(

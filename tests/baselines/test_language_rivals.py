@@ -13,13 +13,19 @@ from adapterbook.baselines.sapt import SaptConfig
 from adapterbook.data.loading import load
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import method_of
+from adapterbook.methods.targets import block_of
+from adapterbook.notebooks.pfd.languages import rescored
+from adapterbook.notebooks.pfd.reading import Reader, share
+from adapterbook.notebooks.pfd.routes import mean_routes, router_options
 from adapterbook.runs import Data, Study
 from adapterbook.runs.parameters import Session
 from adapterbook.runs.runner import Runner
 from adapterbook.runs.store import Store
-from adapterbook.runs.training import train
+from adapterbook.runs.training import saved, train
+from adapterbook.runs.training.bench import Trained
 from adapterbook.runs.training.encoding import Prompts
 from adapterbook.runs.training.kinds import Writer
+from adapterbook.runs.training.learner import Problem
 from adapterbook.runs.training.models import load_base
 from training_specs import make, weights
 
@@ -212,13 +218,56 @@ def test_routes_change_only_what_a_variant_names(runner):
         found(runner, "routes", PFD, variants={"a": {"top_k": 0}})
 
 
+def test_a_variant_narrows_the_layers_that_route_for_itself_alone(runner):
+    (record,) = runner.run([PFD])
+    bench = Trained(PFD, runner.store.adapter(PFD).parent).open()
+
+    def layers():
+        return {block_of(name) for name in mean_routes(bench.learner, bench.exams)}
+
+    every = layers()
+    with router_options(bench.model, {"layers": [0]}):
+        assert layers() == {min(every)} != every
+    with pytest.raises(InputError, match="layers"), router_options(bench.model, {"layers": [1]}):
+        pass
+    assert layers() == every
+    assert bench.score() == pytest.approx(record.score, abs=1e-3)
+
+
+def test_a_rerouted_run_has_its_variants_score(runner):
+    variants = {"own": {}, "uniform": {"force": "uniform"}}
+    (record,), got = runner.run([PFD]), found(runner, "routes", PFD, variants=variants, marks=True)
+    scores = {label: rescored(record, marks).score for label, marks in got["marks"].items()}
+    assert scores == pytest.approx(got["scores"], abs=1e-3)
+    assert scores["uniform"] < scores["own"]
+
+
+def test_sapts_gate_tells_a_taught_router_from_a_blind_one(runner):
+    options = {"supervised": True, "replay_weight": 10, "replay_share": 1}
+    taught = make("llama", "sapt", options, data=TWO, lr=0.03, router_lr=0.01, **LEARNT)
+    assert min(found(runner, "sapt_routes", taught)["right"]) > 90
+    blind = taught.but(training=taught.training.but(lr=1e-9, router_lr=1e-9, steps=1))
+    assert sum(found(runner, "sapt_routes", blind)["right"]) < 150
+
+
+@pytest.mark.parametrize("model", ["llama", "t5"])
+def test_the_solver_reads_exact_means_and_not_noisy_ones(model):
+    spec = make(model, "pfd", data=TWO)
+    tasks = saved.tasks_of(spec)
+    reader = Reader(saved.learner_for(spec, Problem.of(tasks)))
+    rows = [{"input_ids": [9, 17, 17, 30]}]
+    assert set(reader.guess(rows, noise=0, count=3)) == {9, 17, 30}
+    assert share({9, 17, 30}, reader.guess(rows, noise=5, count=3)) < 50
+
+
 def test_joined_loras_answer_as_each_does_alone(runner):
     apart = [
         make("llama", "lora", {"r": r}, data=TWO | {"name": name}, lr=0.03, **LEARNT)
         for r, name in zip((4, 8), TWO["name"].split("+"), strict=True)
     ]
     own = [record.score for record in runner.run(apart)]
-    got = found(runner, "joined", *apart, prompts=8)
+    got = found(runner, "joined", *apart, prompts=8, marks=True)
+    assert rescored(runner.run(apart)[0], got["marks"]).score == pytest.approx(sum(own) / 2, 1e-3)
     assert got["scores"] == pytest.approx(own, abs=1e-3)
     assert got["without_last"] == pytest.approx([own[0], 0], abs=1e-3)
     assert min(own) > 0

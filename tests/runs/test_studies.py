@@ -127,7 +127,9 @@ def test_alignment_narrows_every_gap(runner):
 def test_each_task_keeps_its_head_in_a_merge(runner):
     data = {"name": "generated/texts", "classes": 2}
     tasks = [make("deberta-v2", data={**data, "order_seed": seed}, steps=30) for seed in (0, 1)]
-    got = found(runner, "multi_task", *tasks)["tasks"]
+    got, marks = found(runner, "multi_task", *tasks, marks=True).values()
+    merged = [task[merge] for task in got for merge in ("fusion", "ensemble", "lego")]
+    assert fmean(Marks(**marks).scores) == pytest.approx(fmean(merged), abs=0.05)
     assert [task["own"] for task in got] == scores(runner, *tasks)
     assert all(task["ensemble"] > task["floor"] + 20 for task in got)
 
