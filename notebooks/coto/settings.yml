@@ -76,7 +76,6 @@ cpu:
   extra:
     # The further lengths of a run.
     lengths: [{steps: 200, seeds: 4}, {steps: 500, seeds: 4}, {steps: 8000, seeds: 2}]
-    rivals: [stochastic_depth]
     rival_seeds: 2
     # LoRA collapses at this rate, which would hand CoTo the comparison.
     unswept: [1.2e-2]
