@@ -7,7 +7,7 @@ methods:
     use: adapters that you will prune, or fuse with others of the same task
     measure: Accuracy on images, after two adapters are fused
     claim: coto.merging
-    also: [coto.pruning, coto.variants, coto.multi-task, {page: coto/length}]
+    also: [coto.pruning, coto.variants, coto.multi-task, coto.generation, {page: coto/length}]
   lift:
     does: trains the few weights that dominate a low-rank approximation
     use: a high-rank update at LoRA's budget
@@ -49,11 +49,17 @@ methods:
           with the random head of its code: {glue:text}`zero_gap`.
   pfd:
     does: routes among per-task LoRAs by stored mean features
-    use: new language tasks, with no stored data
-    measure: Mean score after the last task, against one LoRA trained throughout
+    use: new language tasks that each have their own instruction, with no stored data
+    measure: Mean score after the last task, against one LoRA that replays a tenth of the old data
     page: pfd/comparison
-    gap: sequential
-    also: [pfd.top-k]
+    gap: replay
+    also:
+      - pfd.top-k
+      - page: pfd/routing
+        text: >
+          Without instructions, PFD routes {glue:text}`without:.0f`% of the prompts rightly, in place
+          of {glue:text}`with:.1f`%, and scores {glue:text}`bare:.1f` where the true task's block
+          would give {glue:text}`told:.1f`.
 
 beyond:
   - page: together/arena

@@ -8,7 +8,7 @@ common:
   data: {name: dreambooth_original/dog6, split_seed: 1}
   # Every trained method takes its rate from a grid, so `lr` is only a placeholder.
   training: {steps: 48, lr: 5e-5, batch_size: 2}
-  seeds: 4
+  seeds: 5
   methods:
     frozen: {training: {steps: 0}}
     LoRA: {name: lora}
@@ -17,7 +17,7 @@ common:
     HiRA-CoTo: {name: coto, options: {adapter: hira}}
   # `study` is `generation`, whose `network` is a vision transformer, or `fid_lpips`, whose `network`
   # is a folder of weights. That needs the `fid` extra, and pictures of 32 pixels or more.
-  extra: {style: dtd10_original/banded, study: generation, others: {}}
+  extra: {style: dtd10_original/banded, study: generation, weights: [1, 1], others: {}}
 
 smoke:
   model: tiny/sdxl
@@ -54,8 +54,11 @@ cpu:
     sampler_steps: 8
     network: facebook/dinov2-small
     network_size: 112
-    # Other objects, each with a style, on which the gate was tried at the middle rate.
+    # Of the object's update and the style's. At equal weights, one concept drives out the other.
+    weights: [1, 0.5]
+    # Objects, each with a style, that failed the gate at equal weights and the middle rate.
     others:
+      dreambooth_original/dog6: dtd10_original/banded
       dreambooth_original/teapot: dtd10_original/chequered
       dreambooth_original/backpack: dtd10_original/bubbly
       dreambooth_original/dog: dtd10_original/cracked

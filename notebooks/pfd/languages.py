@@ -5,6 +5,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
+import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 
@@ -105,9 +106,28 @@ def gap(runs: Runs, first: str, second: str) -> Estimate:
     return report.paired(runs[first][:count], runs[second][:count], test_noise=marked)
 
 
-def floors(frozen: Sequence[Record]) -> dict[str, float]:
-    """Return the levels that a figure of AP shows."""
-    return {"frozen": frozen[0].score, "Majority answer": frozen[0].floor}
+def show(runs: Runs, frozen: Sequence[Record], ceiling: Any = None, **look: Any) -> None:
+    """Draw each seed's AP, over the floors and under the mean of a ceiling."""
+    frame = report.table(runs)
+    # Each seed's training rows have their own majority.
+    levels = {"frozen": frozen[0].score, "Majority answer": frame.groupby("seed")["floor"].first()}
+    if ceiling is not None:
+        levels["A LoRA for each task"] = ceiling
+    levels = {name: float(np.mean(level)) for name, level in levels.items()}
+    report.dots(frame, "score", levels=levels, xlabel="AP", **look)
+    plt.show()
+
+
+def with_label(alone: Runs) -> np.ndarray:
+    """Return each seed's mean score when every task has a LoRA of its own."""
+    return np.mean([[run.score for run in each] for each in alone.values()], axis=0)
+
+
+def near_floor(name: str, estimate: Estimate) -> str | None:
+    """Say so, if the weaker side of a difference hardly beats the majority answer."""
+    if not estimate.lowest < estimate.floor + 5:
+        return None
+    return f"{name} scores {estimate.lowest:.1f}, and the majority answer {estimate.floor:.1f}."
 
 
 #: The mean of each task's score just after it was learnt.
