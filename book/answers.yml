@@ -7,7 +7,16 @@ methods:
     use: adapters that you will prune, or fuse with others of the same task
     measure: Accuracy on images, after two adapters are fused
     claim: coto.merging
-    also: [coto.pruning, coto.variants, coto.multi-task, coto.generation, {page: coto/length}]
+    also:
+      - coto.pruning
+      - coto.variants
+      - coto.multi-task
+      - coto.generation
+      - page: coto/length
+      - page: coto/pruning
+        text: >
+          In points of pruned accuracy, CoTo {glue:text}`depth` stochastic depth, an older way to
+          switch blocks off: {glue:text}`depth_gap`.
   lift:
     does: trains the few weights that dominate a low-rank approximation
     use: a high-rank update at LoRA's budget
