@@ -170,7 +170,8 @@ def test_only_protocol_2_gives_not_reproduced_and_only_by_a_fixed_test(shown):
     for estimate, given in ((new, []), (old, gates)):
         with pytest.raises(InputError, match="both gates and runs"):
             report.claim("coto.merging", estimate, ">", scale="cpu", gates=given)
-    for name, expect in (("coto.merging", "<"), ("pfd.main", ">")):  # the second has no margin
+    no_margin = "sd-lora.principal-components"
+    for name, expect in (("coto.merging", "<"), (no_margin, ">")):
         with pytest.raises(InputError, match="Fix the test"):
             report.claim(name, new, expect, scale="cpu", gates=gates)
 
