@@ -19,8 +19,6 @@ from ..sd_lora import sequences
 
 #: Records by label.
 Runs = Mapping[str, Sequence[Record]]
-#: What differs in the protocol between runs on other tasks.
-OTHER_TASKS = ("dataset", "fingerprint", "split_hash", "task_order", "metric", "scored_rows")
 #: The methods that are tuned together, so that each has as many trials.
 METHODS = ("pfd", "Sequential LoRA", "Replay", "SAPT, supervised")
 #: O-LoRA under each weight of its penalty.
@@ -80,8 +78,9 @@ def gated(lab: Lab) -> tuple[Spec, dict[str, Any]]:
 
 def rescored(record: Record, marks: Any) -> Record:
     """Return a run as it would be with the marks that a study gave it, to be reported alike."""
-    if not isinstance(marks, dict):  # the study did not finish
-        return record
+    if not isinstance(marks, dict):  # the study did not finish, so the run's own score must go
+        status = "failed" if record.finished else record.outcome.status
+        return record.but(outcome=record.outcome.but(status=status, metrics={}, marks=None))
     found = Marks(**marks)
     parts = np.split(np.array(found.scores), np.cumsum(found.parts)[:-1])
     metrics = record.outcome.metrics | {record.spec.split: fmean(map(np.mean, parts))}

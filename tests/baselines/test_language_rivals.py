@@ -240,6 +240,8 @@ def test_a_rerouted_run_has_its_variants_score(runner):
     scores = {label: rescored(record, marks).score for label, marks in got["marks"].items()}
     assert scores == pytest.approx(got["scores"], abs=1e-3)
     assert scores["uniform"] < scores["own"]
+    lost = rescored(record, float("nan"))  # what a study that did not finish gives
+    assert (lost.finished, lost.outcome.metrics) == (False, {})
 
 
 def test_sapts_gate_tells_a_taught_router_from_a_blind_one(runner):
