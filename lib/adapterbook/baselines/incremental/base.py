@@ -14,6 +14,7 @@ from transformers.modeling_outputs import ImageClassifierOutput
 
 from adapterbook.errors import InputError
 from adapterbook.methods.base import precise
+from adapterbook.methods.blocks import Layers, block_numbers
 from adapterbook.methods.heads import GrowingLinear
 from adapterbook.methods.options import check_fields
 
@@ -29,16 +30,26 @@ class Backbone(nn.Module):
 
     Its feature is what the model's own head reads, so that all methods are scored on the same one:
     the class token, and in DINOv2 the mean of the patches beside it.
+
+    With ``layers``, a baseline knows only those top blocks, which it counts from 0. The blocks
+    under them are part of the *stem*, with the embeddings.
     """
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, layers: Layers | None = None) -> None:
         super().__init__()
         kind = model.config.model_type
         if kind not in ("vit", "dinov2"):
             raise InputError(f"This baseline needs a ViT or DINOv2 model, not {kind}.")
         self.net: Any = model.base_model.requires_grad_(False)
         self.dino = kind == "dinov2"
-        self.blocks = list(self.net.encoder.layer if self.dino else self.net.layers)
+        blocks = list(self.net.encoder.layer if self.dino else self.net.layers)
+        chosen = sorted(block_numbers(layers, len(blocks))) if layers is not None else [0]
+        if layers is not None and chosen != list(range(chosen[0], len(blocks))):
+            raise InputError(
+                f"This baseline adapts the top blocks, unlike layers_to_transform={layers}. "
+                "Give a list such as [-2, -1]."
+            )
+        self.lower, self.blocks = blocks[: chosen[0]], blocks[chosen[0] :]
         self.width, self.heads = model.config.hidden_size, model.config.num_attention_heads
         self.features = model.classifier.in_features
         self.checkpointing = False
@@ -52,6 +63,18 @@ class Backbone(nn.Module):
         role, index = site.split("_")
         return getattr(self.blocks[int(index)].attention, f"{role[0]}_proj")
 
+    def stem(self, pixels: Tensor) -> Tensor:
+        """Return the tokens that the first of :attr:`blocks` reads."""
+        with self._autocast(pixels):
+            h = self.net.embeddings(pixels.to(self.net.layernorm.weight.dtype))
+            for block in self.lower:
+                h = block(h)
+        return h
+
+    def _autocast(self, like: Tensor) -> torch.autocast:
+        half = self.net.layernorm.weight.dtype == torch.bfloat16
+        return torch.autocast(like.device.type, torch.bfloat16, half)
+
     def forward(
         self,
         pixels: Tensor,
@@ -59,13 +82,12 @@ class Backbone(nn.Module):
         prefixes: Prefixes | None = None,
         prompts: Tensor | None = None,
     ) -> Tensor:
-        """Return each image's feature.
+        """Return each image's feature, given its pixels or what :meth:`stem` made of them.
 
         ``prompts`` are further input tokens. The mean of their outputs stands for the class token.
         """
-        dtype = self.net.layernorm.weight.dtype
-        with torch.autocast(pixels.device.type, torch.bfloat16, dtype == torch.bfloat16):
-            h = self.net.embeddings(pixels.to(dtype))
+        h = self.stem(pixels) if pixels.ndim == 4 else pixels
+        with self._autocast(h):
             patches = h.shape[1] - 1
             if prompts is not None:
                 h = torch.cat([prompts.to(h), h], dim=1)
@@ -174,14 +196,21 @@ class Images:
     pixels: Tensor
     labels: Any = None
     memos: Memos | None = None
+    #: The stem's output, if the run has kept it.
+    lower: Tensor | None = None
+
+    @property
+    def inputs(self) -> Tensor:
+        """What to give the backbone."""
+        return self.pixels if self.lower is None else self.lower
 
     @torch.no_grad()
     def once(self, name: str, network: Callable[[Tensor], Tensor]) -> Tensor:
         """Return a frozen network's features, computing them only the first time."""
         if self.memos is None:
-            return network(self.pixels)
+            return network(self.inputs)
         if not all(name in memo for memo in self.memos.rows):
-            for memo, row in zip(self.memos.rows, network(self.pixels).cpu(), strict=True):
+            for memo, row in zip(self.memos.rows, network(self.inputs).cpu(), strict=True):
                 memo[name] = row
         return torch.stack([memo[name] for memo in self.memos.rows]).to(self.pixels.device)
 
@@ -216,9 +245,9 @@ class Incremental(nn.Module):
         super().__init__()
         check_fields(self)
 
-    def on(self, model: Any, tasks: int) -> Self:
+    def on(self, model: Any, tasks: int, layers: Layers | None = None) -> Self:
         """Take over an image classifier, and open the first of so many tasks on its classes."""
-        self.backbone, self.planned = Backbone(model), tasks
+        self.backbone, self.planned = Backbone(model, layers), tasks
         #: Has the type and device of all that is not the backbone.
         self.like: Tensor = nn.Buffer(model.classifier.weight.new_empty(0), persistent=False)
         #: How many classes had been seen before the first task, and by the end of each.
@@ -284,10 +313,14 @@ class Incremental(nn.Module):
         return ()
 
     def forward(
-        self, pixel_values: Tensor, labels: Tensor | None = None, memos: Memos | None = None
+        self,
+        pixel_values: Tensor,
+        labels: Tensor | None = None,
+        memos: Memos | None = None,
+        lower: Tensor | None = None,
     ) -> Any:
         """Return the ``loss`` if there are labels, and otherwise the ``logits``."""
-        images = Images(pixel_values, labels, memos)
+        images = Images(pixel_values, labels, memos, lower)
         if labels is None:
             return ImageClassifierOutput(logits=self.scores(images))
         return ImageClassifierOutput(loss=self.loss(images))

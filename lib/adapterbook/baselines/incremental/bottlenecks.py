@@ -64,7 +64,7 @@ class Adapted(Incremental):
             self.adapters.requires_grad_(False).append(adapter.to(self.like))
 
     def features(self, images: Images) -> Tensor:
-        return self.backbone(images.pixels, self.adapters[-1])
+        return self.backbone(images.inputs, self.adapters[-1])
 
     def view(self, index: int, images: Images) -> Tensor:
         """Return the features under an adapter whose training is over."""

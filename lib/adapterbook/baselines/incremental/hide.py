@@ -96,7 +96,7 @@ class HidePrompt(Prompted):
 
     def read(self, images: Images, prefixes: Tensor) -> Tensor:
         """Return the features under prefixes of shape ``(images or 1, blocks, length, d)``."""
-        return self.backbone(images.pixels, prefixes=dict(enumerate(prefixes.transpose(0, 1))))
+        return self.backbone(images.inputs, prefixes=dict(enumerate(prefixes.transpose(0, 1))))
 
     def features(self, images: Images) -> Tensor:
         guess = self.predictor(self.mlp(self.query(images))).argmax(dim=1)

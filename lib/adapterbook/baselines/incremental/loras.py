@@ -80,7 +80,7 @@ class Additive(Incremental):
 
     def features(self, images: Images) -> Tensor:
         changes = {site: self.change(site) for site in self.banks if site not in self.unmerged}
-        return self.backbone(images.pixels, changes)
+        return self.backbone(images.inputs, changes)
 
     @torch.no_grad()
     def merge_adapter(self) -> None:

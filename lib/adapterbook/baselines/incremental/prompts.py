@@ -40,7 +40,7 @@ class Prompted(Incremental):
         """Refuse prefixes that do not fit."""
         if blocks > (depth := len(self.backbone.blocks)):
             raise InputError(
-                f"Prefixes need {blocks} blocks, and the model has {depth}. Use fewer."
+                f"Prefixes need {blocks} blocks, and only {depth} are adapted. Use fewer."
             )
         if any(length % 2 for length in lengths):
             raise InputError("A prefix is half keys and half values, so its length must be even.")
@@ -81,7 +81,7 @@ class L2P(Prompted):
         prompts = self.prompts[picked].flatten(1, 2)
         if self.positioned:
             prompts = prompts + self.backbone.net.embeddings.position_embeddings[0, 0]
-        return self.backbone(images.pixels, prompts=prompts), near
+        return self.backbone(images.inputs, prompts=prompts), near
 
     def features(self, images: Images) -> Tensor:
         return self._read(images)[0]
@@ -140,7 +140,7 @@ class DualPrompt(Prompted):
             experts = self.experts.all()
             for at, tasks in enumerate(self.nearness(images).argmax(dim=2)):
                 prefixes[self.shared_blocks + at] = experts[tasks, at]
-        return self.backbone(images.pixels, prefixes=dict(enumerate(prefixes)))
+        return self.backbone(images.inputs, prefixes=dict(enumerate(prefixes)))
 
     def loss(self, images: Images) -> Tensor:
         return super().loss(images) - self.pull * self.nearness(images)[..., -1].mean()
@@ -195,11 +195,11 @@ class Pgp(DualPrompt):
             left = self.images
             for images in data():
                 if left > 0:
-                    yield Images(images.pixels[:left], images.labels[:left])
+                    yield Images(images.inputs[:left], images.labels[:left])
                 left -= len(images.labels)
 
         def run() -> None:
-            gather(some, lambda images: self.backbone(images.pixels, prefixes=prefixes))
+            gather(some, lambda images: self.backbone(images.inputs, prefixes=prefixes))
 
         layers = [self.backbone.projection(f"query_{block}") for block in prefixes]
         for used, moment in zip(self.used, second_moments(layers, run, outputs=True), strict=True):
@@ -270,7 +270,7 @@ class CodaPrompt(Prompted):
             block: torch.einsum("bm,mld->bld", used[block], prompts.all())
             for block, prompts in enumerate(self.prompts)
         }
-        return self.backbone(images.pixels, prefixes=prefixes), weights
+        return self.backbone(images.inputs, prefixes=prefixes), weights
 
     def features(self, images: Images) -> Tensor:
         return self._read(images)[0]

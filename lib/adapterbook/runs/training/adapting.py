@@ -46,7 +46,8 @@ def _parts(method: Method) -> _Parts:
     elif part := adapter.driver or adapter.baseline:
         own = _fields(resolve(part))
     known = _fields(resolve(adapter.config)) - set(adapter.fixed) if adapter.config else set()
-    if adapter.config or adapter.trains in ("model", "head"):  # a probe shares the lower blocks
+    # A probe shares the lower blocks.
+    if adapter.config or adapter.baseline or adapter.trains in ("model", "head"):
         known.add("layers_to_transform")
     for name in options:
         if name not in known | own:

@@ -203,10 +203,14 @@ class Baseline(ImageClassifier):
         super()._check()
 
     def _adapt(self, base: models.Base) -> Any:
-        return adapting.baseline(self.spec).on(base.model, self.spec.data.tasks)
+        layers = self.spec.method.options.get("layers_to_transform")
+        return adapting.baseline(self.spec).on(base.model, self.spec.data.tasks, layers)
 
     def _find_head(self) -> Head:
         return Head(self.core, [self.model.head])
+
+    def _run_lower(self, batch: Batch) -> object:
+        return self.model.backbone.stem(batch["pixel_values"])
 
     def _enable_checkpointing(self) -> None:
         self.model.backbone.checkpointing = True
@@ -227,6 +231,7 @@ class Baseline(ImageClassifier):
     def _data(self, examples: Examples, stage: str) -> Data:
         """Prepare for a stage outside training, which is the same on every rank."""
         self.model.eval()
+        examples = self.lowered(examples)
         process.reseed(self.spec.seed, stage, self.task)
         shuffled = Examples([examples.rows[at] for at in torch.randperm(len(examples.rows))])
 
@@ -234,7 +239,7 @@ class Baseline(ImageClassifier):
             for picked, batch in self._batches(shuffled):
                 labels = torch.tensor([shuffled.rows[at]["label"] for at in picked])
                 memos: Any = batch["memos"]
-                yield Images(batch["pixel_values"], labels.to(self.device), memos)
+                yield Images(batch["pixel_values"], labels.to(self.device), memos, batch.get("lower"))
 
         return batches
 

@@ -230,7 +230,7 @@ class Learner(ABC):
 
         def read(rows: Sequence[Row]) -> list[Any]:
             batch = self.on_device(self.collate(rows))
-            if (found := lower.read(lambda: self._task_loss(self.net, batch))) is None:
+            if (found := lower.read(lambda: self._run_lower(batch))) is None:
                 return [None] * len(rows)
             if "attention_mask" not in batch:
                 return list(found.cpu())
@@ -247,6 +247,10 @@ class Learner(ABC):
             return examples
         pairs = zip(examples.rows, outputs, strict=True)
         return Examples([{**row, "lower": output} for row, output in pairs], examples.truncated)
+
+    def _run_lower(self, batch: Batch) -> object:
+        """Send a training batch through the lower blocks, which is where the call is stopped."""
+        return self._task_loss(self.net, batch)
 
     @abstractmethod
     def collate(self, rows: Sequence[Row]) -> Batch:
