@@ -2,12 +2,12 @@
 format: 1
 
 common:
+  protocol: 2
   # Steps are for each task. Every method takes its rate from a grid, so `lr` is only a placeholder.
-  training: {lr: 1e-3, betas: [0.9, 0.999], schedule: constant}
+  training: {lr: 1e-3, betas: [0.9, 0.999], head: anchored}
   always_widen: true
   methods:
-    frozen: {}
-    class_means: {training: {steps: 0}}
+    class_means: {training: {steps: 0, head: trained}}
     full: {}
     sd_lora: {}
     # No update is scaled, since SD-LoRA's is not.
@@ -15,24 +15,29 @@ common:
     Joint training: {name: lora, options: *lora}
     Task arithmetic v1: {name: task_arithmetic}
     Task arithmetic v2: {name: task_arithmetic, options: {sequential: true}}
-    CODA, not end to end: {name: coda_prompt, options: {end_to_end: false}}
+    # These three compute a head of their own, which is their method.
+    aper: &own {training: {head: trained}}
+    ranpac: *own
+    ease: *own
     # These change the size of an update or what trains, so each has its own rate.
     SD-LoRA with SGD: {name: sd_lora, training: {optimizer: sgd}}
+    Norm of the product: {name: sd_lora, options: {normalise: product}}
+    As in the paper: {name: sd_lora, options: {normalise: product, normalise_current: true}}
     Old terms frozen: {name: o_lora, options: {penalty: 0}}
-    Old terms frozen, with SGD: {name: o_lora, options: {penalty: 0}, training: {optimizer: sgd}}
     First direction only: {name: one_direction}
     One decoupled LoRA: {name: one_direction, options: {frozen: false}}
+    # SD-LoRA under other heads.
+    Random rows: {name: sd_lora, training: {head: trained}}
+    Rows from zero: {name: sd_lora, training: {head: trained, zero_rows: true}}
+    The library's head: {name: sd_lora, options: {head: means}, training: {head: trained}}
     # For the sections in `together`.
     pfd: {options: *lora}
-    SD-LoRA with CoTo: {name: sd_lora, training: {gated: true}}
-    SD-LoRA from zero: {name: sd_lora, training: {zero_rows: true}}
-    One LoRA from zero: {name: lora, options: *lora, training: {zero_rows: true}}
   extra:
     families:
-      Frozen features: [frozen, class_means, aper, ranpac, ease]
+      Frozen features: [aper, ranpac, ease]
       Changed weights:
         [full, One LoRA, o_lora, inf_lora, moe_lora, Task arithmetic v1, Task arithmetic v2]
-      Prompts: [l2p, dual_prompt, pgp, coda_prompt, "CODA, not end to end", hide_prompt]
+      Prompts: [l2p, dual_prompt, pgp, coda_prompt, hide_prompt]
     # Rates are chosen on the validation data of this many tasks.
     tuned_on: 2
     # The other numbers of tasks that the same classes are cut into, shortest first.
@@ -53,8 +58,7 @@ smoke:
     l2p: {options: {pool: 6, length: 2}}
     dual_prompt: &two {options: {shared_blocks: 1, expert_blocks: 1}}
     pgp: *two
-    coda_prompt: &eight {options: {components: 8, blocks: 2}}
-    CODA, not end to end: *eight
+    coda_prompt: {options: {components: 8, blocks: 2}}
     hide_prompt: {options: {blocks: 2, centroids: 1, align_epochs: 1, predictor_epochs: 1}}
   extra:
     lengths: [2, 4]
@@ -64,41 +68,57 @@ smoke:
 
 cpu:
   model: facebook/dinov2-small
-  data:
-    {name: cifar100, classes: 60, tasks: 10, shots: 16, eval_shots: 10, image_size: 56, order_seed: 1993}
-  # A task has so few steps that, at an adapter's rate, neither a new head nor a magnitude could move
-  # far. The heads' rate suited one LoRA in validation, and a magnitude can move by about 0.7.
-  training: {steps: 24, batch_size: 16, head_lr: 3e-3, alpha_lr: 3e-2}
-  seeds: 5
-  rates: [3e-4, 1e-3, 3e-3]
+  precision: auto
+  data: {name: cifar100, classes: 100, tasks: 10, shots: 16, eval_shots: 10, image_size: 84}
+  # Three epochs. At an adapter's rate, so few steps could hardly move a magnitude or a new head.
+  training: {steps: 30, batch_size: 16, head_lr: 1e-3, alpha_lr: 3e-2}
+  seeds: 6
+  rates: [2e-4, 6e-4, 1.8e-3]
   widen: 1
   methods:
-    frozen: {rates: [1e-3, 3e-3, 1e-2], training: {head_lr: null}}
-    full: {rates: [3e-6, 1e-5, 3e-5]}
+    # Every method adapts the top four blocks, so the eight under them are computed once.
+    sd_lora: &top {options: &four {layers_to_transform: [-4, -3, -2, -1]}}
+    One LoRA: *top
+    Joint training: *top
+    Old terms frozen: *top
+    First direction only: *top
+    One decoupled LoRA: *top
+    Norm of the product: *top
+    As in the paper: *top
+    Random rows: *top
+    Rows from zero: *top
+    The library's head: *top
+    pfd: *top
+    o_lora: *top
+    inf_lora: &higher {<<: *top, rates: &high [6e-4, 1.8e-3, 5.4e-3]}
+    moe_lora: *higher
+    full: {<<: *top, rates: [3e-6, 9e-6, 2.7e-5]}
     # As in the authors' code, SGD has one rate for everything.
-    SD-LoRA with SGD: &one_rate
-      {rates: [1e-3, 3.33e-3, 1e-2], training: {head_lr: null, alpha_lr: null}}
-    Old terms frozen, with SGD: *one_rate
-    aper: &higher {rates: [1e-3, 3e-3, 1e-2]}
-    ease: *higher
-    ranpac: {<<: *higher, options: {hidden: 4000}}
+    SD-LoRA with SGD: {<<: *top, rates: [1e-2, 3e-2, 9e-2], training: {alpha_lr: null}}
+    # A short task cannot raise the cosine head's scale from 1.
+    aper: &sharp {options: {<<: *four, scale: 16}, rates: *high}
+    ease: *sharp
+    ranpac: {options: {<<: *four, scale: 16, hidden: 4000}, rates: *high}
     # As in the rebuttal's ten tasks, the memory has one image of each class.
-    Task arithmetic v1: &memory {options: {memory: 6, memory_epochs: 4, memory_lr: 3e-4}}
-    Task arithmetic v2: *memory
-    # An image has 17 tokens here and 197 in the paper, so prompts are shorter. They start small,
+    Task arithmetic v1: &memory
+      {options: {<<: *four, memory: 10, memory_epochs: 2, memory_lr: 3e-5}, rates: *high}
+    Task arithmetic v2: {<<: *memory, rates: [2e-4, 6e-4, 1.8e-3]}
+    # An image has 37 tokens here and 197 in the paper, so prompts are shorter. They start small,
     # since a task has too few steps to undo a large random start.
-    l2p: {<<: *higher, options: {pool: 20, length: 2, chosen: 2, spread: 0.02, key_spread: 0.02}}
+    l2p:
+      rates: &highest [1e-2, 3e-2, 9e-2]
+      options: {<<: *four, pool: 20, length: 2, chosen: 2, spread: 0.02, key_spread: 0.02}
     dual_prompt:
-      # These three were still improving in validation at the top of the grid above.
-      rates: &highest [1e-2, 3.33e-2, 0.1]
-      options: &dual {shared_length: 2, expert_length: 4, spread: 0.02, key_spread: 0.02}
+      rates: *highest
+      options: &dual
+        {<<: *four, shared_blocks: 1, shared_length: 4, expert_length: 8, spread: 0.02, key_spread: 0.02}
     # Adam would undo the projection of a gradient.
     pgp: {rates: *highest, options: {<<: *dual, project_step: true}}
-    coda_prompt: &coda {<<: *higher, options: {length: 4}}
-    CODA, not end to end: *coda
+    coda_prompt: {rates: *highest, options: {<<: *four, blocks: 4}}
     hide_prompt:
       rates: *highest
-      options: {length: 4, spread: 0.02, centroids: 1, samples: 30, align_epochs: 10}
+      options:
+        {<<: *four, blocks: 4, length: 8, spread: 0.02, centroids: 1, samples: 30, align_epochs: 10}
   extra:
     # Two tasks cannot tell rates apart that end ten points apart in validation.
     tuned_on: 5
@@ -112,24 +132,24 @@ paper:
   model: google/vit-base-patch16-224
   precision: bf16
   data: {name: imagenet_r, tasks: 10, normalise: false, order_seed: 1995}
-  training: {steps: 340, batch_size: 128, augment: true}
+  training: {steps: 340, batch_size: 128, augment: true, schedule: constant, head: trained}
   seeds: 5
   rates: [5e-4, 1e-3, 2e-3]
   widen: 0
   methods:
     sd_lora: &sgd {training: {optimizer: sgd}, rates: [5e-3, 1e-2, 2e-2]}
-    frozen: *sgd
     One LoRA: *sgd
     Joint training: *sgd
     SD-LoRA with SGD: *sgd
     Old terms frozen: *sgd
-    Old terms frozen, with SGD: *sgd
     First direction only: *sgd
     One decoupled LoRA: *sgd
     pfd: *sgd
-    SD-LoRA with CoTo: *sgd
-    SD-LoRA from zero: *sgd
-    One LoRA from zero: *sgd
+    Norm of the product: *sgd
+    As in the paper: *sgd
+    Random rows: *sgd
+    Rows from zero: *sgd
+    The library's head: *sgd
     full: {training: {optimizer: sgd, weight_decay: 2e-4}}
     aper: &bottleneck
       training: &small
@@ -142,7 +162,6 @@ paper:
     dual_prompt: {training: {steps: 920, batch_size: 24}}
     pgp: {training: {steps: 4600, batch_size: 24, clip: 1.0}, rates: [2.35e-4, 4.7e-4, 9.4e-4]}
     coda_prompt: {training: *long}
-    CODA, not end to end: {training: *long}
     hide_prompt:
       training: {steps: 13750, batch_size: 24, head_lr: 2.8e-4, schedule: cosine, clip: 1.0}
       rates: [1.4e-3, 2.8e-3, 5.6e-3]

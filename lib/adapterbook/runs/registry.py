@@ -91,12 +91,12 @@ METHODS = {
         1, "adapterbook.AdaMSSConfig", title="AdaMSS", colour="#cc79a7", gateable=True
     ),
     "sd_lora": Registration(
-        1, "adapterbook.SDLoraConfig", {"head": "random"}, title="SD-LoRA", colour="#e69f00",
-        rate_groups=_MAGNITUDES, continual=True, gateable=True,
+        1, "adapterbook.SDLoraConfig", title="SD-LoRA", colour="#e69f00",
+        defaults={"head": "random"}, rate_groups=_MAGNITUDES, continual=True, gateable=True,
     ),
     "pfd": Registration(
-        1, "adapterbook.PFDConfig", {"head": "random"}, title="PFD", colour="#56b4e9",
-        defaults={"noise": 0.0},
+        1, "adapterbook.PFDConfig", title="PFD", colour="#56b4e9",
+        defaults={"head": "random", "noise": 0.0},
         continual=True, mergeable=False, routed=True, task_means=True, gateable=True,
     ),
 

@@ -172,10 +172,12 @@ class Training(Frozen):
     blocks: PositiveInt | None = Field(default=None, exclude_if=lambda value: value is None)
     #: With ``means``, a task ends by setting its classes' head rows to their unit mean features.
     #: With ``fixed``, they are set so from the frozen model before training, and never change.
+    #: With ``anchored``, a task's rows are set so before it, stay fixed while it trains, and are
+    #: set again after it. A method that changes no feature then equals ``class_means``.
     #: With ``prompts``, CLIP's text tower reads ``prompt``, with each class's name for the braces.
     #: With ``probe``, the head is a logistic or ridge regression on the model's features, which is
     #: fitted before each task and stays fixed while the adapter trains.
-    head: Literal["trained", "means", "fixed", "prompts", "probe"] = "trained"
+    head: Literal["trained", "means", "fixed", "anchored", "prompts", "probe"] = "trained"
     #: Keep a sketch of a probe's features, so that a later task can refit it without their rows.
     sketch: bool = Field(default=False, exclude_if=lambda value: not value)
     prompt: str = "a photo of a {}."

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -240,6 +240,9 @@ class Stack(nn.Module):
 @dataclass(eq=False)
 class Incremental(nn.Module):
     """A baseline, whose fields are its options. By default it has the masked head."""
+
+    #: Whether it predicts with a linear head, whose rows a run may set.
+    linear: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         super().__init__()

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -46,6 +46,7 @@ class Adapted(Incremental):
 
     width: Count = 64
     scale: Positive = 1.0
+    linear: ClassVar[bool] = False
 
     @property
     def trains(self) -> bool:

@@ -99,6 +99,8 @@ class HidePrompt(Prompted):
         return self.backbone(images.inputs, prefixes=dict(enumerate(prefixes.transpose(0, 1))))
 
     def features(self, images: Images) -> Tensor:
+        if self.training:
+            return self.read(images, self.mixed())
         guess = self.predictor(self.mlp(self.query(images))).argmax(dim=1)
         return self.read(images, self.prefixes.all()[self.task_of(guess)])
 

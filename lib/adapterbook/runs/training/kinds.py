@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, mse_loss
 from transformers import DynamicLayer, GenerationConfig, LogitsProcessorList
 
-from adapterbook.baselines.incremental.base import Data, Images, Memos
+import adapterbook as ab
+from adapterbook.baselines.incremental.base import Data, Images, Memos, gather
 from adapterbook.data.cutting import label_array
 from adapterbook.errors import InputError
 from adapterbook.runs.spec import Spec
 from adapterbook.runs.training import adapting, encoding, kept, models, process
-from adapterbook.runs.training.encoding import IGNORE, PADDING, Batch, Examples, Row
+from adapterbook.runs.training.encoding import IGNORE, PADDING, Batch, Examples, Row, grouped
 from adapterbook.runs.training.head import Head, read_by
 from adapterbook.runs.training.learner import TOKENS, Diverged, Learner, Problem, finite
 from adapterbook.runs.training.lower import with_lower
@@ -147,6 +148,10 @@ class Classifier(Predictor):
             raise InputError(f"head={head!r} suits neither sequences nor class_means. Use 'means'.")
         if self.spec.training.zero_rows and head != "trained":
             raise InputError("zero_rows needs head='trained'. Leave it out.")
+        if self.spec.method.options.get("head") == "means" and head != "trained":
+            raise InputError(
+                f"The option head='means' replaces the training's head={head!r}. Leave one out."
+            )
 
     def _head_loss(self, logits: Tensor, labels: Tensor) -> Tensor:
         return cross_entropy(logits[:, self.head.closed :], labels - self.head.closed)
@@ -155,15 +160,29 @@ class Classifier(Predictor):
         return finite(self.logits(examples)).argmax(dim=1).tolist()
 
     def begin_task(self, examples: Examples, *, resumed: bool) -> None:
-        if self.spec.training.head == "fixed":
-            if not resumed:
-                self.head.fix(*self.head_inputs(examples))
-            for weight in self.head.weights():
-                weight.requires_grad_(False)
+        head = self.spec.training.head
+        if head == "fixed" and not resumed:
+            self.head.fix(*self.head_inputs(examples))
+        if head == "anchored" and not resumed:
+            self.head.anchor(*self._taught(examples), first=not self.task)
+        for weight in self.head.weights() if head in ("fixed", "anchored") else ():
+            weight.requires_grad_(False)
         super().begin_task(examples, resumed=resumed)
+        if self.spec.method.options.get("head") == "means":  # as ``Callback`` does
+            rows = self.lowered(examples).rows
+            parts = grouped(examples.tokens(), self._budget())
+            with self._autocast():
+                batches = (self.collate([rows[at] for at in part]) for part in parts)
+                ab.fit_means(self.model, map(self.on_device, batches))
+
+    def _taught(self, examples: Examples) -> tuple[Tensor, Tensor]:
+        """Return the features that the loss reads of a task's examples, and their labels."""
+        return self.head_inputs(self.lowered(examples))
 
     def end_task(self, examples: Examples) -> None:
         super().end_task(examples)
+        if self.spec.training.head == "anchored":
+            self.head.anchor(*self._taught(examples), first=False)
         if self.spec.training.head == "means" or self.method.trains == "means":
             earlier = self.problem.classes[: self.task].count(self.problem.classes[self.task])
             self.head.set_means(*self.head_inputs(examples), earlier)
@@ -198,8 +217,9 @@ class Baseline(ImageClassifier):
         name = self.spec.method.name
         if self.kind != "image_classification":
             raise InputError(f"{name} classifies images, and this task is {self.kind}.")
-        if self.spec.training.head != "trained":
-            raise InputError(f"{name} has its own head. Leave head out.")
+        allowed = ("trained", "anchored") if adapting.baseline(self.spec).linear else ("trained",)
+        if (head := self.spec.training.head) not in allowed:
+            raise InputError(f"{name} has its own head, and cannot take {head!r}. Leave head out.")
         super()._check()
 
     def _adapt(self, base: models.Base) -> Any:
@@ -249,9 +269,16 @@ class Baseline(ImageClassifier):
         self.model.warm(data)
         if not resumed:
             self.model.begin_task(data)
+        super().begin_task(examples, resumed=resumed)
+
+    def _taught(self, examples: Examples) -> tuple[Tensor, Tensor]:
+        data = self._data(examples, "anchor")
+        features, labels = gather(data, self.model.train().features)
+        return features.cpu(), labels.cpu()
 
     @torch.no_grad()
     def end_task(self, examples: Examples) -> None:
+        super().end_task(examples)
         try:
             self.model.end_task(self._data(examples, "end"))
         except torch.linalg.LinAlgError as error:  # the features are no longer finite

@@ -33,6 +33,8 @@ _TASK_BATCH = 32
 #: The tokens in a batch of evaluation. A CPU is at its peak with a quarter of them, but for
 #: generation, whose steps have one token a row. A loss takes a quarter again, for its logits.
 TOKENS = 16384
+#: The heads that are set from features, and take no steps.
+_SET_HEADS = ("fixed", "anchored", "probe")
 #: The fields of ``Training`` that only some kinds of task take, and why.
 _NEEDS = {
     "zero_rows": "needs classes",
@@ -139,7 +141,7 @@ class Learner(ABC):
         if spec.training.zero_rows:
             self.head.clear()
 
-        head_trains = self.head.modules and spec.training.head not in ("fixed", "probe")
+        head_trains = self.head.modules and spec.training.head not in _SET_HEADS
         idle = self.method.trains == "means" or (self.frozen and not head_trains)
         self.steps = 0 if idle else spec.training.steps
 
@@ -179,7 +181,7 @@ class Learner(ABC):
         if not training.dropout:
             models.remove_dropout(base.model)
         self.encoder = self._encoder(base)
-        is_set = training.head in ("fixed", "probe") or self.method.trains == "means"
+        is_set = training.head in _SET_HEADS or self.method.trains == "means"
         prepare_head(base, pass_through=is_set)
         if training.head == "probe":
             base = open_pooler(base)
