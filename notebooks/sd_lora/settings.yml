@@ -106,15 +106,16 @@ cpu:
     # An image has 37 tokens here and 197 in the paper, so prompts are shorter. They start small,
     # since a task has too few steps to undo a large random start.
     l2p:
-      rates: &highest [1e-2, 3e-2, 9e-2]
-      options: {<<: *four, pool: 20, length: 2, chosen: 2, spread: 0.02, key_spread: 0.02}
+      rates: &highest [0.1, 0.3, 0.9]
+      options:
+        {<<: *four, pool: 20, length: 2, chosen: 2, spread: 0.02, key_spread: 0.02, read_prompts: false}
     dual_prompt:
       rates: *highest
       options: &dual
         {<<: *four, shared_blocks: 1, shared_length: 4, expert_length: 8, spread: 0.02, key_spread: 0.02}
     # Adam would undo the projection of a gradient.
     pgp: {rates: *highest, options: {<<: *dual, project_step: true}}
-    coda_prompt: {rates: *highest, options: {<<: *four, blocks: 4}}
+    coda_prompt: {rates: [1e-2, 3e-2, 9e-2], options: {<<: *four, blocks: 4}}
     hide_prompt:
       rates: *highest
       options:

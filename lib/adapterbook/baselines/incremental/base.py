@@ -81,10 +81,13 @@ class Backbone(nn.Module):
         changes: Changes | None = None,
         prefixes: Prefixes | None = None,
         prompts: Tensor | None = None,
+        *,
+        read_prompts: bool = True,
     ) -> Tensor:
         """Return each image's feature, given its pixels or what :meth:`stem` made of them.
 
-        ``prompts`` are further input tokens. The mean of their outputs stands for the class token.
+        ``prompts`` are further input tokens. With ``read_prompts``, the mean of their outputs
+        stands for the class token.
         """
         h = self.stem(pixels) if pixels.ndim == 4 else pixels
         with self._autocast(h):
@@ -96,7 +99,9 @@ class Backbone(nn.Module):
                 saving = self.checkpointing and torch.is_grad_enabled()
                 h = checkpoint(block, h, use_reentrant=False) if saving else block(h)
             h = precise(self.net.layernorm(h))
-        first = h[:, 0] if prompts is None else h[:, : prompts.shape[1]].mean(dim=1)
+        first = h[:, -patches - 1]
+        if prompts is not None and read_prompts:
+            first = h[:, : prompts.shape[1]].mean(dim=1)
         return torch.cat([first, h[:, -patches:].mean(dim=1)], dim=1) if self.dino else first
 
     def _block(self, index: int, changes: Changes, prefix: Tensor | None, h: Tensor) -> Tensor:

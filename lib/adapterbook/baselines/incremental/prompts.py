@@ -59,6 +59,8 @@ class L2P(Prompted):
         key_spread: The same for keys. Only their direction counts, so smaller keys turn faster.
         positioned: Add the class token's position embedding to each prompt token, as LAMDA-PILOT's
             code does. Small prompts then start at that token's place.
+        read_prompts: Whether the head reads the mean of the prompts' outputs, or the class token.
+            The authors' code offers both.
     """
 
     pool: Count = 30
@@ -68,6 +70,7 @@ class L2P(Prompted):
     spread: Positive = 1.0
     key_spread: Positive = 1.0
     positioned: bool = False
+    read_prompts: bool = True
 
     def build(self) -> None:
         if self.chosen > self.pool:
@@ -81,7 +84,7 @@ class L2P(Prompted):
         prompts = self.prompts[picked].flatten(1, 2)
         if self.positioned:
             prompts = prompts + self.backbone.net.embeddings.position_embeddings[0, 0]
-        return self.backbone(images.inputs, prompts=prompts), near
+        return self.backbone(images.inputs, prompts=prompts, read_prompts=self.read_prompts), near
 
     def features(self, images: Images) -> Tensor:
         return self._read(images)[0]
