@@ -54,7 +54,7 @@ class Precisions:
 
 def _seed(spec: Mapping[str, Any]) -> tuple[object, ...]:
     """Return what all runs share that could be paired with this one."""
-    data = spec["data"]["name"]
+    data = spec["data"]["name"], spec["data"].get("image_size")
     return spec.get("protocol", 1), spec["model"], data, spec["device"], spec["seed"]
 
 
