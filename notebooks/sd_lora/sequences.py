@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from adapterbook import report
-from adapterbook.report import continual
+from adapterbook.report import Estimate, continual
 from adapterbook.runs import Lab, Record, Spec, Tuning
 
 if TYPE_CHECKING:
@@ -21,34 +22,90 @@ if TYPE_CHECKING:
 Runs = Mapping[str, Sequence[Record]]
 #: What differs in the protocol when the same rows are cut into another number of tasks.
 CUT = ("fingerprint", "split_hash", "task_order")
+JOINT = "Joint training"
+_OWN_HEADS = ("class_means", "aper", "ranpac", "ease")
 #: What is measured of some methods' final runs, beside the cost of a prediction.
 _PROBES = {"task_arithmetic": ["without_memory"], "moe_lora": ["gates"]}
 
 
-def tune(lab: Lab, *labels: str) -> dict[str, Tuning]:
+def tune(lab: Lab, *labels: str, **changes: Any) -> dict[str, Tuning]:
     """Choose some methods' rates, on the validation data of the first tasks."""
-    return lab.tune(lab.specs(*labels, probes=["inference"]), first_tasks=lab.extra["tuned_on"])
+    return retune(lab, lab.specs(*labels, **changes))
+
+
+def retune(lab: Lab, specs: Mapping[str, Spec]) -> dict[str, Tuning]:
+    """Do so for any specs. A head whose scores are no probabilities chooses by accuracy."""
+    tuned = {}
+    for by in ("validation_loss", "score"):
+        some = {k: spec for k, spec in specs.items() if _computes_head(spec) == (by == "score")}
+        tuned |= lab.tune(at_the_end(some), first_tasks=lab.extra["tuned_on"], by=by)
+    return {label: replace(tuned[label], base=spec) for label, spec in specs.items()}
+
+
+def _computes_head(spec: Spec) -> bool:
+    return spec.method.name in _OWN_HEADS or spec.method.options.get("head") == "means"
+
+
+def at_the_end(specs: Mapping[str, Spec | Tuning]) -> dict[str, Spec]:
+    """Score these after the last task alone, which saves a third of a run."""
+    plain = {k: each.spec if isinstance(each, Tuning) else each for k, each in specs.items()}
+    return {k: spec.but(data=spec.data.but(final_only=True)) for k, spec in plain.items()}
 
 
 def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
     """Return the specs of final runs. O-LoRA's penalty is chosen here, on the whole sequence."""
     specs = {label: tuning.spec for label, tuning in tuned.items()}
     if "o_lora" in specs:
-        trials = lab.run(specs["o_lora"].with_options(penalty=p) for p in lab.extra["penalties"])
-        specs["o_lora"] = max(trials, key=lambda trial: np.nan_to_num(trial.score)).spec
+        tried = {str(p): specs["o_lora"].with_options(penalty=p) for p in lab.extra["penalties"]}
+        trials = lab.pilot(at_the_end(tried), seeds=1)
+        merit = {p: np.nan_to_num(tuned["o_lora"].merit(trials[p][0]), nan=-np.inf) for p in tried}
+        specs["o_lora"] = tried[max(merit, key=merit.__getitem__)]
     return {
-        label: spec.but(probes=(*spec.probes, *_PROBES.get(spec.method.name, ())))
+        label: spec.but(probes=("inference", *_PROBES.get(spec.method.name, ())))
         for label, spec in specs.items()
     }
 
 
-def elsewhere(lab: Lab, specs: Mapping[str, Spec], other: Mapping[str, Any]) -> dict[str, Tuning]:
-    """Choose the rates again, for one of the settings' ``datasets``."""
-    moved = {}
-    for label, spec in specs.items():
-        training = spec.training.but(steps=round(spec.training.steps * other.get("length", 1)))
-        moved[label] = spec.but(data=spec.data.but(**other["data"]), training=training)
-    return lab.tune(moved, first_tasks=lab.extra["tuned_on"])
+def bounds(lab: Lab, **changes: Any) -> dict[str, Spec]:
+    """Return the floor, class means, and the ceiling: one LoRA that sees all classes at once."""
+    joint = lab.tune({JOINT: lab.spec(JOINT, **changes).in_tasks(1)})[JOINT].spec
+    return {"class_means": lab.spec("class_means", **changes), JOINT: joint}
+
+
+def gated(lab: Lab) -> tuple[dict[str, list[Record]], dict[str, Any]]:
+    """Show the set-up's gates. Return the runs of :func:`bounds`, and arguments for a claim."""
+    limits = bounds(lab)
+    pilots = lab.pilot(at_the_end(limits | tune(lab, "One LoRA", "Old terms frozen")))
+    tests = {
+        "joint training beats class means": (JOINT, "class_means", 5),
+        "joint training beats one LoRA that meets the tasks in turn": (JOINT, "One LoRA", 5),
+        "a LoRA for each task beats class means": ("Old terms frozen", "class_means", 3),
+    }
+    gates = [
+        report.gate(words, pilots[ahead], less=pilots[behind], vary=CUT, above=by, scale=lab.scale)
+        for words, (ahead, behind, by) in tests.items()
+    ]
+    runs = lab.final(limits)
+    return runs, {"scale": lab.scale, "gates": gates, "frozen": runs["class_means"]}
+
+
+def first_task(lab: Lab, specs: Mapping[str, Spec]) -> dict[str, list[Record]]:
+    """Pilot some methods, and class means, on the first task alone."""
+    cut = {"first_tasks": 1, "eval_shots": lab.extra["gate_shots"]}
+    every = {**specs, "class_means": lab.spec("class_means")}
+    return lab.pilot({k: s.but(data=s.data.but(**cut), probes=()) for k, s in every.items()})
+
+
+def gap(runs: Runs, first: str, second: str) -> Estimate:
+    """Estimate one label's Acc less another's, over the seeds that they share and the test rows."""
+    count = min(len(runs[first]), len(runs[second]))
+    return report.paired(runs[first][:count], runs[second][:count], vary=CUT, test_noise=True)
+
+
+def levels(limits: Runs) -> dict[str, Any]:
+    """Return arguments that draw the floor and the ceiling in a figure of Acc."""
+    means = {label: fmean(run.score for run in runs) for label, runs in limits.items()}
+    return {"levels": means, "colours": {JOINT: "#222222"}}
 
 
 def measure(curve: str, metric: Callable[[Any], float]) -> Callable[[Record], float]:

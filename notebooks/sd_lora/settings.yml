@@ -44,6 +44,8 @@ common:
     lengths: [5, 20]
     # O-LoRA's penalties, which are compared on validation data.
     penalties: [0.5, 0.05, 0.005]
+    # The first task's validation rows for each class, in the gate that every rival must pass.
+    gate_shots: 20
 
 smoke:
   model: tiny/dinov2
@@ -63,6 +65,7 @@ smoke:
   extra:
     lengths: [2, 4]
     penalties: [0.5]
+    gate_shots: 3
     datasets: [{data: {name: digits}}]
     backbone: {model: tiny/vit}
 
@@ -73,28 +76,28 @@ cpu:
   # Three epochs. At an adapter's rate, so few steps could hardly move a magnitude or a new head.
   training: {steps: 30, batch_size: 16, head_lr: 1e-3, alpha_lr: 3e-2}
   seeds: 6
-  rates: [2e-4, 6e-4, 1.8e-3]
+  rates: [6e-4, 1.8e-3, 5.4e-3]
   widen: 1
   methods:
     # Every method adapts the top four blocks, so the eight under them are computed once.
     sd_lora: &top {options: &four {layers_to_transform: [-4, -3, -2, -1]}}
-    One LoRA: *top
+    One LoRA: &lower {<<: *top, rates: [2e-4, 6e-4, 1.8e-3]}
     Joint training: *top
     Old terms frozen: *top
     First direction only: *top
-    One decoupled LoRA: *top
+    One decoupled LoRA: *lower
     Norm of the product: *top
     As in the paper: *top
     Random rows: *top
     Rows from zero: *top
     The library's head: *top
     pfd: *top
-    o_lora: *top
-    inf_lora: &higher {<<: *top, rates: &high [6e-4, 1.8e-3, 5.4e-3]}
-    moe_lora: *higher
-    full: {<<: *top, rates: [3e-6, 9e-6, 2.7e-5]}
+    o_lora: {options: {<<: *four, penalty: 0.05}}
+    inf_lora: *top
+    moe_lora: {<<: *top, rates: &high [1.8e-3, 5.4e-3, 1.62e-2]}
+    full: {<<: *top, rates: [9e-6, 2.7e-5, 8.1e-5]}
     # As in the authors' code, SGD has one rate for everything.
-    SD-LoRA with SGD: {<<: *top, rates: [1e-2, 3e-2, 9e-2], training: {alpha_lr: null}}
+    SD-LoRA with SGD: {<<: *top, rates: [3e-2, 9e-2, 0.27], training: {alpha_lr: null}}
     # A short task cannot raise the cosine head's scale from 1.
     aper: &sharp {options: {<<: *four, scale: 16}, rates: *high}
     ease: *sharp
@@ -102,7 +105,7 @@ cpu:
     # As in the rebuttal's ten tasks, the memory has one image of each class.
     Task arithmetic v1: &memory
       {options: {<<: *four, memory: 10, memory_epochs: 2, memory_lr: 3e-5}, rates: *high}
-    Task arithmetic v2: {<<: *memory, rates: [2e-4, 6e-4, 1.8e-3]}
+    Task arithmetic v2: {<<: *memory, rates: [6e-4, 1.8e-3, 5.4e-3]}
     # An image has 37 tokens here and 197 in the paper, so prompts are shorter. They start small,
     # since a task has too few steps to undo a large random start.
     l2p:

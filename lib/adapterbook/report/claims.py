@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
@@ -65,6 +65,7 @@ def gate(
     value: Measure = "score",
     *,
     less: Sequence[Record] = (),
+    vary: Collection[str] = (),
     above: float = -math.inf,
     below: float = math.inf,
     scale: str,
@@ -77,6 +78,7 @@ def gate(
             are averaged within each seed.
         value: What to measure in each.
         less: Another label's, whose values are subtracted seed by seed.
+        vary: Parts of the protocol in which those differ on purpose.
         above: What the mean must exceed.
         below: What it must stay under.
         scale: The lab's scale.
@@ -94,7 +96,9 @@ def gate(
 
     def on(name: str) -> Estimate:
         own, others = ([r for r in side if r.spec.data.name == name] for side in (runs, less))
-        return paired(own, others, value) if less else Estimate([measured(r, value) for r in own])
+        if less:
+            return paired(own, others, value, vary)
+        return Estimate([measured(record, value) for record in own])
 
     found = average(map(on, dict.fromkeys(record.spec.data.name for record in records)))
     passed = found.effect is not None and above < found.effect < below

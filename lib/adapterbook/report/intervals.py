@@ -105,11 +105,22 @@ class Estimate:
 
     @property
     def freedom(self) -> float:
-        """The degrees of freedom. With the test rows' noise, they are Satterthwaite's."""
+        """The degrees of freedom. With the test rows' noise, they are Satterthwaite's.
+
+        With few seeds, his can rise so fast that noise narrows the interval. They are then cut to
+        where it is as wide as that of the seeds alone.
+        """
+        from scipy import optimize
+
+        least = self.seeds - 1
         if not self.noise:
-            return self.seeds - 1
+            return least
         share = self.noise / self.error**2
-        return 1 / ((1 - share) ** 2 / (self.seeds - 1) + share**2 / (self.rows - 1))
+        found = 1 / ((1 - share) ** 2 / least + share**2 / (self.rows - 1))
+        needed = critical(least) * math.sqrt(max(1 - share, 0))
+        if critical(found) >= needed or found <= least:
+            return found
+        return float(optimize.brentq(lambda freedom: critical(freedom) - needed, least, found))
 
 
 def critical(freedom: float) -> float:
