@@ -14,6 +14,7 @@ import pandas as pd
 from adapterbook import report
 from adapterbook.report import Estimate, continual
 from adapterbook.runs import Lab, Record, Spec, Tuning
+from adapterbook.runs.spec import Method
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -22,23 +23,27 @@ if TYPE_CHECKING:
 Runs = Mapping[str, Sequence[Record]]
 #: What differs in the protocol when the same rows are cut into another number of tasks.
 CUT = ("fingerprint", "split_hash", "task_order")
+#: What differs between seeds that stop early, since each has drawn other classes.
+EARLY = ("scored_rows",)
 JOINT = "Joint training"
 _OWN_HEADS = ("class_means", "aper", "ranpac", "ease")
 #: What is measured of some methods' final runs, beside the cost of a prediction.
 _PROBES = {"task_arithmetic": ["without_memory"], "moe_lora": ["gates"]}
 
 
-def tune(lab: Lab, *labels: str, **changes: Any) -> dict[str, Tuning]:
+def tune(lab: Lab, *labels: str) -> dict[str, Tuning]:
     """Choose some methods' rates, on the validation data of the first tasks."""
-    return retune(lab, lab.specs(*labels, **changes))
+    return retune(lab, lab.specs(*labels))
 
 
-def retune(lab: Lab, specs: Mapping[str, Spec]) -> dict[str, Tuning]:
+def retune(
+    lab: Lab, specs: Mapping[str, Spec], rates: Sequence[float] | None = None
+) -> dict[str, Tuning]:
     """Do so for any specs. A head whose scores are no probabilities chooses by accuracy."""
     tuned = {}
     for by in ("validation_loss", "score"):
         some = {k: spec for k, spec in specs.items() if _computes_head(spec) == (by == "score")}
-        tuned |= lab.tune(at_the_end(some), first_tasks=lab.extra["tuned_on"], by=by)
+        tuned |= lab.tune(at_the_end(some), rates, first_tasks=lab.extra["tuned_on"], by=by)
     return {label: replace(tuned[label], base=spec) for label, spec in specs.items()}
 
 
@@ -53,23 +58,56 @@ def at_the_end(specs: Mapping[str, Spec | Tuning]) -> dict[str, Spec]:
 
 
 def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
-    """Return the specs of final runs. O-LoRA's penalty is chosen here, on the whole sequence."""
+    """Return the specs of final runs, after a second round on the whole sequence.
+
+    It chooses O-LoRA's penalty, and offers a third of their rate to the methods that overwrite
+    one set of weights, since what they forget shows late.
+    """
     specs = {label: tuning.spec for label, tuning in tuned.items()}
-    if "o_lora" in specs:
-        tried = {str(p): specs["o_lora"].with_options(penalty=p) for p in lab.extra["penalties"]}
-        trials = lab.pilot(at_the_end(tried), seeds=1)
-        merit = {p: np.nan_to_num(tuned["o_lora"].merit(trials[p][0]), nan=-np.inf) for p in tried}
-        specs["o_lora"] = tried[max(merit, key=merit.__getitem__)]
+    for label, spec in specs.items():
+        if label == "o_lora":
+            tried = [spec.with_options(penalty=each) for each in lab.extra["penalties"]]
+        elif label in ("full", "One LoRA") and len(tuned[label].trials) > 1:
+            lower = spec.training.but(lr=float(f"{spec.training.lr / 3:.3g}"))
+            tried = [spec, spec.but(training=lower)]
+        else:
+            continue
+        trials = lab.pilot(at_the_end({each.key: each for each in tried}), seeds=1)
+        merits = [np.nan_to_num(tuned[label].merit(run), nan=-np.inf) for (run,) in trials.values()]
+        specs[label] = tried[int(np.argmax(merits))]
     return {
         label: spec.but(probes=("inference", *_PROBES.get(spec.method.name, ())))
         for label, spec in specs.items()
     }
 
 
-def bounds(lab: Lab, **changes: Any) -> dict[str, Spec]:
+def bounds(lab: Lab) -> dict[str, Spec]:
     """Return the floor, class means, and the ceiling: one LoRA that sees all classes at once."""
-    joint = lab.tune({JOINT: lab.spec(JOINT, **changes).in_tasks(1)})[JOINT].spec
-    return {"class_means": lab.spec("class_means", **changes), JOINT: joint}
+    joint = lab.tune({JOINT: lab.spec(JOINT).in_tasks(1)})[JOINT].spec
+    return {"class_means": lab.spec("class_means"), JOINT: joint}
+
+
+def elsewhere(lab: Lab, other: Mapping[str, Any], *labels: str) -> dict[str, Spec]:
+    """Tune some methods and the ceiling again, for one of the settings' ``datasets``."""
+    specs = {label: moved(lab.spec(label), other) for label in (*labels, "class_means", JOINT)}
+    limits = {"class_means": specs.pop("class_means"), JOINT: specs.pop(JOINT).in_tasks(1)}
+    limits[JOINT] = lab.tune({JOINT: limits[JOINT]})[JOINT].spec
+    found = {k: spec.but(probes=()) for k, spec in chosen(lab, retune(lab, specs)).items()}
+    return at_the_end(found | limits)
+
+
+def moved(spec: Spec, other: Mapping[str, Any]) -> Spec:
+    """Return a spec as it is on one of the settings' ``datasets``."""
+    training = spec.training.but(steps=round(spec.training.steps * other.get("length", 1)))
+    model = other.get("model", spec.model)
+    return spec.but(model=model, data=spec.data.but(**other["data"]), training=training)
+
+
+def unadapted(spec: Spec) -> Spec:
+    """Return the frozen model under the same head. Only an adapter can hold the library's."""
+    if spec.method.options.get("head") == "means":
+        return spec.but(training=spec.training.but(steps=0))
+    return spec.but(method=Method(name="frozen"), training=spec.training.but(head_lr=None))
 
 
 def gated(lab: Lab) -> tuple[dict[str, list[Record]], dict[str, Any]]:
@@ -100,6 +138,15 @@ def gap(runs: Runs, first: str, second: str) -> Estimate:
     """Estimate one label's Acc less another's, over the seeds that they share and the test rows."""
     count = min(len(runs[first]), len(runs[second]))
     return report.paired(runs[first][:count], runs[second][:count], vary=CUT, test_noise=True)
+
+
+def leads(cases: Mapping[str, Runs], label: str) -> pd.DataFrame:
+    """Tabulate a label's lead in Acc over each other one, with a column for each case."""
+    found = {
+        case: {report.title(k): gap(runs, label, k).brief for k in runs if k != label}
+        for case, runs in cases.items()
+    }
+    return pd.DataFrame(found).fillna("-").rename_axis(f"{report.title(label)}'s lead over")
 
 
 def levels(limits: Runs) -> dict[str, Any]:
@@ -138,6 +185,11 @@ def table(runs: Runs, vary: Collection[str] = ()) -> pd.DataFrame:
     return shown[[*first, *shown.columns.drop(first)]]
 
 
+def accuracies(runs: Runs) -> pd.DataFrame:
+    """Tabulate Acc alone, beside the rate and the sizes."""
+    return table(runs).drop(columns=["AAA", "FM", "passes"])
+
+
 def _passes(record: Record) -> float:
     probes: Any = record.outcome.probes
     return probes.get("inference", {}).get("passes", math.nan)
@@ -160,10 +212,12 @@ def mean_matrix(records: Sequence[Record], *path: str) -> Any:
     return np.mean([pd.DataFrame(map(pd.Series, rows)) for rows in matrices], axis=0)
 
 
-def plot_anytime(runs: Runs) -> Axes:
-    """Draw the accuracy over all classes so far, after each task."""
-    ylabel = "Test accuracy on the classes so far"
-    return report.plot_curves(runs, "overall", xlabel="Tasks learnt", ylabel=ylabel)
+def plot_anytime(runs: Runs, limits: Runs) -> Axes:
+    """Draw the accuracy over all classes so far, beside the floor's, and the last ceiling."""
+    limits = report.first(limits, len(next(iter(runs.values()))))
+    frame = report.curves({**runs, "class_means": limits["class_means"]}, "overall")
+    names = {"xlabel": "Tasks learnt", "ylabel": "Test accuracy on the classes so far"}
+    return report.lines(frame, **levels({JOINT: limits[JOINT]}) | names)
 
 
 def theirs(metric: str, *tables: str) -> pd.DataFrame:

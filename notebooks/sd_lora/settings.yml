@@ -66,7 +66,9 @@ smoke:
     lengths: [2, 4]
     penalties: [0.5]
     gate_shots: 3
-    datasets: [{data: {name: digits}}]
+    datasets:
+      - data: {name: digits}
+      - {model: tiny/roberta, data: {name: generated/texts, classes: null, tasks: 2}, methods: [sd_lora]}
     backbone: {model: tiny/vit}
 
 cpu:
@@ -127,7 +129,12 @@ cpu:
     # Two tasks cannot tell rates apart that end ten points apart in validation.
     tuned_on: 5
     # Traffic signs are far from what the model was trained on.
-    datasets: [{data: {name: gtsrb, classes: 40}}]
+    datasets:
+      - data: {name: gtsrb_original, classes: 40}
+        length: 0.67
+      - model: intfloat/e5-small-v2
+        data: {name: banking77, classes: 70, image_size: null, max_length: 32}
+        methods: [sd_lora, One LoRA]
     backbone: {model: google/vit-base-patch16-224-in21k, data: {image_size: 64, eval_shots: 4}}
 
 # Each method has the optimiser, batch and epochs of its public code on ImageNet-R, and a grid around

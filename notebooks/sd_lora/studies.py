@@ -1,10 +1,11 @@
 """Opens and checks the runs that the studies in this folder's notebooks measure."""
 
+from dataclasses import replace
 from typing import Any
 
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules, method_of
-from adapterbook.runs.training import saved
+from adapterbook.runs.training import kept, saved
 from adapterbook.runs.training.bench import Trained
 from adapterbook.runs.training.evaluation import Exam
 from adapterbook.runs.training.learner import Learner, Problem
@@ -26,4 +27,6 @@ def open_two_tasks(run: Trained) -> tuple[Learner, list[Any], list[Exam]]:
     layers = [layer.get_base_layer() for layer in adapted_modules(learner.model).values()]
     if len({0, *learner.problem.classes}) < 3 or not layers or not learner.method.mergeable:
         raise InputError("The path study needs two tasks of new classes, and adapters that merge.")
-    return learner, layers, [Exam.of(learner, task, run.spec.split) for task in tasks]
+    exams = [Exam.of(learner, task, run.spec.split) for task in tasks]
+    with kept.in_run():  # a path leaves the blocks under the adapters as they are
+        return learner, layers, [replace(e, examples=learner.lowered(e.examples)) for e in exams]

@@ -12,7 +12,11 @@ from adapterbook.runs.settings import Arm, Settings, load_settings, settings_fil
 from adapterbook.runs.spec import Data, Spec
 
 _SHOWN = 6  # values in a cell
-_HEADS = {"fixed": "the frozen model's class means", "prompts": "the text tower"}
+_HEADS = {
+    "fixed": "the frozen model's class means",
+    "anchored": "anchored at class means",
+    "prompts": "the text tower",
+}
 
 
 def _data(spec: Spec) -> str:

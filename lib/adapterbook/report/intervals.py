@@ -94,6 +94,13 @@ class Estimate:
         rows = f" and {self.rows:,} test rows" if self.rows else ""
         return f"{effect} (95% interval {low} to {high}, {self.seeds} {self.over}{rows})"
 
+    @property
+    def brief(self) -> str:
+        """The effect and its interval alone, for a table's cell."""
+        if self.effect is None or self.interval is None:
+            return str(self)
+        return "{} ({} to {})".format(*map(self.format, (self.effect, *self.interval)))
+
     def format(self, value: float) -> str:
         """Print a signed value, with enough decimals for the size of this estimate."""
         return signed(value, self.interval)

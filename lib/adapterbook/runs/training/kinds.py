@@ -259,7 +259,9 @@ class Baseline(ImageClassifier):
             for picked, batch in self._batches(shuffled):
                 labels = torch.tensor([shuffled.rows[at]["label"] for at in picked])
                 memos: Any = batch["memos"]
-                yield Images(batch["pixel_values"], labels.to(self.device), memos, batch.get("lower"))
+                yield Images(
+                    batch["pixel_values"], labels.to(self.device), memos, batch.get("lower")
+                )
 
         return batches
 
