@@ -32,6 +32,7 @@ common:
     The library's head: {name: sd_lora, options: {head: means}, training: {head: trained}}
     # For the sections in `together`.
     pfd: {options: *lora}
+    SD-LoRA with CoTo: {name: sd_lora, training: {gated: true}}
   extra:
     families:
       Frozen features: [aper, ranpac, ease]
@@ -94,6 +95,7 @@ cpu:
     Rows from zero: *top
     The library's head: *top
     pfd: *top
+    SD-LoRA with CoTo: *top
     o_lora: {options: {<<: *four, penalty: 0.05}}
     inf_lora: *top
     moe_lora: {<<: *top, rates: &high [1.8e-3, 5.4e-3, 1.62e-2]}
@@ -156,6 +158,7 @@ paper:
     First direction only: *sgd
     One decoupled LoRA: *sgd
     pfd: *sgd
+    SD-LoRA with CoTo: *sgd
     Norm of the product: *sgd
     As in the paper: *sgd
     Random rows: *sgd
