@@ -213,6 +213,16 @@ def test_an_arm_under_its_floor_gives_no_verdict(shown):
     assert found["coto.multi-task"]["verdict"] == "supported"
 
 
+@pytest.mark.parametrize("values", [(1, 2), (1, 2, 4), (1, 2, 4, 3, 0, 2), (1, 1)])
+def test_the_test_rows_noise_never_narrows_an_interval(values):
+    widths = [
+        np.ptp(Estimate(values, noise=noise, rows=500).interval)
+        for noise in (0, *np.geomspace(1e-3, 100, 30))
+    ]
+    assert min(widths) == pytest.approx(widths[0])
+    assert widths[-1] == pytest.approx(2 * 1.965 * 10, rel=0.01)
+
+
 def test_the_test_rows_noise_comes_from_the_marks_of_runs_or_studies():
     def marked(scores):
         marks = Marks.of("rows", [scores])

@@ -81,7 +81,7 @@ _MAGNITUDES = {r"\balpha$": "alpha_lr"}
 # fmt: off
 METHODS = {
     # The five methods. Their colours are from Okabe and Ito's colour-blind set. In a run, SD-LoRA
-    # and PFD are as their papers have them: the head's rows train, and the means have no noise.
+    # and PFD start as their papers have them: the head's rows train, and the means have no noise.
     "coto": Registration(1, title="CoTo", colour="#d55e00", gates=("lora", "dora", "hira")),
     "lift": Registration(
         1, "adapterbook.LiftConfig", title="LIFT", colour="#009e73",

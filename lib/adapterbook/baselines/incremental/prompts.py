@@ -60,7 +60,7 @@ class L2P(Prompted):
         positioned: Add the class token's position embedding to each prompt token, as LAMDA-PILOT's
             code does. Small prompts then start at that token's place.
         read_prompts: Whether the head reads the mean of the prompts' outputs, or the class token.
-            The authors' code offers both.
+            Its public code offers both.
     """
 
     pool: Count = 30
