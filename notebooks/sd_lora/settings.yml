@@ -102,10 +102,10 @@ cpu:
     full: {<<: *top, rates: [9e-6, 2.7e-5, 8.1e-5]}
     # As in the authors' code, SGD has one rate for everything.
     SD-LoRA with SGD: {<<: *top, rates: [3e-2, 9e-2, 0.27], training: {alpha_lr: null}}
-    # A short task cannot raise the cosine head's scale from 1.
-    aper: &sharp {options: {<<: *four, scale: 16}, rates: *high}
+    # A short task cannot raise the cosine head's scale from 1, nor turn its random rows.
+    aper: &sharp {options: &cosine {<<: *four, scale: 16, from_means: true}}
     ease: *sharp
-    ranpac: {options: {<<: *four, scale: 16, hidden: 4000}, rates: *high}
+    ranpac: {options: {<<: *cosine, hidden: 4000}}
     # As in the rebuttal's ten tasks, the memory has one image of each class.
     Task arithmetic v1: &memory
       {options: {<<: *four, memory: 10, memory_epochs: 2, memory_lr: 3e-5}, rates: *high}

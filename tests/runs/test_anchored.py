@@ -60,6 +60,13 @@ def test_rows_end_at_the_means_of_their_own_time_and_share_a_length(name, tmp_pa
     assert distance(tasks[-1]) < 1e-5 < 1e-3 < distance(tasks[0])
 
 
+@pytest.mark.parametrize("name", ["aper", "ranpac", "ease"])
+def test_a_cosine_head_that_starts_at_class_means_has_little_to_learn(name, tmp_path):
+    specs = (sequence(name, {"scale": 50, "from_means": each}, steps=1) for each in (False, True))
+    random, means = (train(spec, tmp_path / spec.key).curves["loss"] for spec in specs)
+    assert max(means) < 0.5 < max(random)
+
+
 class Killed(BaseException):
     pass
 

@@ -42,10 +42,13 @@ class Adapted(Incremental):
         width: That of a bottleneck.
         scale: Where the head's factor on its cosines starts, in each task. It trains, but a short
             task leaves it near this value, and near 1 no adapter can bring the loss close to zero.
+        from_means: Start the head's rows at the task's class means. Random rows pull the features
+            about until they have turned, and a short task does not undo that.
     """
 
     width: Count = 64
     scale: Positive = 1.0
+    from_means: bool = False
     linear: ClassVar[bool] = False
 
     @property
@@ -63,6 +66,11 @@ class Adapted(Incremental):
             sites, outer = self.backbone.sites("mlp"), self.backbone.width
             adapter = nn.ModuleDict({site: Bottleneck(outer, self.width) for site in sites})
             self.adapters.requires_grad_(False).append(adapter.to(self.like))
+
+    def begin_task(self, data: Data) -> None:
+        if self.from_means and self.trains:
+            means = prototypes(*gather(data, self.features), *self.edges[-2:].tolist())
+            self.head.weight.copy_(means)
 
     def features(self, images: Images) -> Tensor:
         return self.backbone(images.inputs, self.adapters[-1])
