@@ -26,6 +26,8 @@ CUT = ("fingerprint", "split_hash", "task_order")
 #: What differs between seeds that stop early, since each has drawn other classes.
 EARLY = ("scored_rows",)
 JOINT = "Joint training"
+#: The methods that are scored after every task, and so have an AAA and an FM.
+FOLLOWED = ("sd_lora", "inf_lora", "One LoRA", "ranpac")
 _OWN_HEADS = ("class_means", "aper", "ranpac", "ease")
 #: What is measured of some methods' final runs, beside the cost of a prediction.
 _PROBES = {"task_arithmetic": ["without_memory"], "moe_lora": ["gates"]}
@@ -75,6 +77,7 @@ def chosen(lab: Lab, tuned: Mapping[str, Tuning]) -> dict[str, Spec]:
         trials = lab.pilot(at_the_end({each.key: each for each in tried}), seeds=1)
         merits = [np.nan_to_num(tuned[label].merit(run), nan=-np.inf) for (run,) in trials.values()]
         specs[label] = tried[int(np.argmax(merits))]
+    specs |= at_the_end({label: specs[label] for label in specs if label not in FOLLOWED})
     return {
         label: spec.but(probes=("inference", *_PROBES.get(spec.method.name, ())))
         for label, spec in specs.items()

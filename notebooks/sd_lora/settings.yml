@@ -21,7 +21,6 @@ common:
     ease: *own
     # These change the size of an update or what trains, so each has its own rate.
     SD-LoRA with SGD: {name: sd_lora, training: {optimizer: sgd}}
-    Norm of the product: {name: sd_lora, options: {normalise: product}}
     As in the paper: {name: sd_lora, options: {normalise: product, normalise_current: true}}
     Old terms frozen: {name: o_lora, options: {penalty: 0}}
     First direction only: {name: one_direction}
@@ -89,7 +88,6 @@ cpu:
     Old terms frozen: *top
     First direction only: *top
     One decoupled LoRA: *lower
-    Norm of the product: *top
     As in the paper: *top
     Random rows: *top
     Rows from zero: *top
@@ -159,7 +157,6 @@ paper:
     One decoupled LoRA: *sgd
     pfd: *sgd
     SD-LoRA with CoTo: *sgd
-    Norm of the product: *sgd
     As in the paper: *sgd
     Random rows: *sgd
     Rows from zero: *sgd
