@@ -219,7 +219,8 @@ class Learner(ABC):
 
     def encode(self, rows: Dataset) -> Examples:
         """Do, once, all the work on a split that does not depend on what is trained."""
-        return kept.examples((self._source, self.spec.data), rows, self.encoder.encode)
+        data = self.spec.data.but(final_only=False)
+        return kept.examples((self._source, data), rows, self.encoder.encode)
 
     @torch.no_grad()
     def lowered(self, examples: Examples) -> Examples:
