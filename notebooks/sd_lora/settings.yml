@@ -29,9 +29,6 @@ common:
     Random rows: {name: sd_lora, training: {head: trained}}
     Rows from zero: {name: sd_lora, training: {head: trained, zero_rows: true}}
     The library's head: {name: sd_lora, options: {head: means}, training: {head: trained}}
-    # For the sections in `together`.
-    pfd: {options: *lora}
-    SD-LoRA with CoTo: {name: sd_lora, training: {gated: true}}
   extra:
     families:
       Frozen features: [aper, ranpac, ease]
@@ -66,6 +63,7 @@ smoke:
     lengths: [2, 4]
     penalties: [0.5]
     gate_shots: 3
+    far: {data: {name: digits}}
     datasets:
       - data: {name: digits}
       - {model: tiny/roberta, data: {name: generated/texts, classes: null, tasks: 2}, methods: [sd_lora]}
@@ -92,8 +90,6 @@ cpu:
     Random rows: *top
     Rows from zero: *top
     The library's head: *top
-    pfd: *top
-    SD-LoRA with CoTo: *top
     o_lora: {options: {<<: *four, penalty: 0.05}}
     inf_lora: *top
     moe_lora: {<<: *top, rates: &high [1.8e-3, 5.4e-3, 1.62e-2]}
@@ -129,9 +125,8 @@ cpu:
     # Two tasks cannot tell rates apart that end ten points apart in validation.
     tuned_on: 5
     # Traffic signs are far from what the model was trained on.
+    far: {data: {name: gtsrb_original, classes: 40}}
     datasets:
-      - data: {name: gtsrb_original, classes: 40}
-        length: 0.67
       - model: intfloat/e5-small-v2
         data: {name: banking77, classes: 70, image_size: null, max_length: 32}
         methods: [sd_lora, One LoRA]
@@ -155,8 +150,6 @@ paper:
     Old terms frozen: *sgd
     First direction only: *sgd
     One decoupled LoRA: *sgd
-    pfd: *sgd
-    SD-LoRA with CoTo: *sgd
     As in the paper: *sgd
     Random rows: *sgd
     Rows from zero: *sgd
@@ -184,4 +177,5 @@ paper:
       - {data: {name: domainnet, tasks: 5, order_seed: 1993}, length: 5.4}
       - {data: {name: cifar100, order_seed: 1993}, length: 2.2}
       - {data: {name: cub200, order_seed: 1993}, length: 0.34}
+    far: {data: {name: domainnet, tasks: 5, order_seed: 1993}}
     backbone: {model: facebook/dino-vitb16}
