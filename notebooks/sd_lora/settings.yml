@@ -130,7 +130,8 @@ cpu:
       - model: intfloat/e5-small-v2
         data: {name: banking77, classes: 70, image_size: null, max_length: 32}
         methods: [sd_lora, One LoRA]
-    backbone: {model: google/vit-base-patch16-224-in21k, data: {image_size: 64, eval_shots: 4}}
+    # At a third of this rate, the pilot kept too much of its loss.
+    backbone: {model: google/vit-base-patch16-224-in21k, data: {image_size: 64}, training: {lr: 1.62e-2}}
 
 # Each method has the optimiser, batch and epochs of its public code on ImageNet-R, and a grid around
 # its rate. A task has about 2,200 training images, so 17 steps of 128 make an epoch.
