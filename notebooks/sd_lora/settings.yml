@@ -127,7 +127,8 @@ cpu:
     # Traffic signs are far from what the model was trained on.
     far: {data: {name: gtsrb_original, classes: 40}}
     datasets:
-      - model: intfloat/e5-small-v2
+      # E5-small's features are so alike that anchored rows hardly part them.
+      - model: sentence-transformers/all-MiniLM-L12-v2
         data: {name: banking77, classes: 70, image_size: null, max_length: 32}
         methods: [sd_lora, One LoRA]
     # At a third of this rate, the pilot kept too much of its loss.
