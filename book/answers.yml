@@ -52,10 +52,10 @@ methods:
     gap: one
     also:
       - sd-lora.baselines
-      - page: sd_lora/comparison
+      - page: sd_lora/ablations
         text: >
-          In points of accuracy, SD-LoRA with a head that starts at zero {glue:text}`zero` SD-LoRA
-          with the random head of its code: {glue:text}`zero_gap`.
+          In points of accuracy on short tasks, SD-LoRA with the library's head {glue:text}`default`
+          SD-LoRA with the random rows of its code: {glue:text}`default_gap`.
   pfd:
     does: routes among per-task LoRAs by stored mean features
     use: new language tasks that each have their own instruction, with no stored data
