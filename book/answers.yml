@@ -54,8 +54,8 @@ methods:
       - sd-lora.baselines
       - page: sd_lora/ablations
         text: >
-          In points of accuracy on short tasks, SD-LoRA with the library's head {glue:text}`default`
-          SD-LoRA with the random rows of its code: {glue:text}`default_gap`.
+          In points of accuracy on images, SD-LoRA with the library's head {glue:text}`adapter` the
+          frozen model with that head: {glue:text}`adapter_gap`.
   pfd:
     does: routes among per-task LoRAs by stored mean features
     use: new language tasks that each have their own instruction, with no stored data

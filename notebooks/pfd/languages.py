@@ -129,8 +129,7 @@ def near_floor(name: str, estimate: Estimate) -> str | None:
     return f"{name} scores {estimate.lowest:.1f}, and the majority answer {estimate.floor:.1f}."
 
 
-#: The mean of each task's score just after it was learnt.
-learnt = sequences.measure("scores", lambda rows: fmean(row[-1] for row in rows))
+learnt = sequences.learnt
 
 
 def table(runs: Runs, alone: Runs | None = None) -> pd.DataFrame:

@@ -174,6 +174,8 @@ def measure(curve: str, metric: Callable[[Any], float]) -> Callable[[Record], fl
 aaa = measure("overall", fmean)
 fm = measure("scores", continual.fm)
 fm_first = measure("scores", lambda scores: continual.forgetting(scores)[0])
+#: The mean of each task's score just after it was learnt.
+learnt = measure("scores", lambda rows: fmean(row[-1] for row in rows))
 #: The three figures that these chapters report, as measures for ``report.results``.
 MEASURES: dict[str, Any] = {"Acc": "score", "AAA": aaa, "FM": fm}
 
