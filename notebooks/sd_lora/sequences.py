@@ -42,7 +42,7 @@ def retune(
     lab: Lab, specs: Mapping[str, Spec], rates: Sequence[float] | None = None
 ) -> dict[str, Tuning]:
     """Do so for any specs. A head whose scores are no probabilities chooses by accuracy."""
-    tuned = {}
+    tuned: dict[str, Tuning] = {}
     for by in ("validation_loss", "score"):
         some = {k: spec for k, spec in specs.items() if _computes_head(spec) == (by == "score")}
         tuned |= lab.tune(at_the_end(some), rates, first_tasks=lab.extra["tuned_on"], by=by)
@@ -221,8 +221,10 @@ def plot_anytime(runs: Runs, limits: Runs) -> Axes:
     """Draw the accuracy over all classes so far, beside the floor's, and the last ceiling."""
     limits = report.first(limits, len(next(iter(runs.values()))))
     frame = report.curves({**runs, "class_means": limits["class_means"]}, "overall")
-    names = {"xlabel": "Tasks learnt", "ylabel": "Test accuracy on the classes so far"}
-    return report.lines(frame, **levels({JOINT: limits[JOINT]}) | names)
+    ylabel = "Test accuracy on the classes so far"
+    return report.lines(
+        frame, **levels({JOINT: limits[JOINT]}), xlabel="Tasks learnt", ylabel=ylabel
+    )
 
 
 def theirs(metric: str, *tables: str) -> pd.DataFrame:
