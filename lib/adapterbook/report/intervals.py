@@ -117,8 +117,6 @@ class Estimate:
         With few seeds, his can rise so fast that noise narrows the interval. They are then cut to
         where it is as wide as that of the seeds alone.
         """
-        from scipy import optimize
-
         least = self.seeds - 1
         if not self.noise:
             return least
@@ -127,6 +125,8 @@ class Estimate:
         needed = critical(least) * math.sqrt(max(1 - share, 0))
         if critical(found) >= needed or found <= least:
             return found
+        from scipy import optimize
+
         return float(optimize.brentq(lambda freedom: critical(freedom) - needed, least, found))
 
 
