@@ -27,13 +27,13 @@ O_LORAS = ("o_lora_adapter", "O-LoRA, 0.05", "O-LoRA, 0.005")
 CLEAR = 15
 
 
-def tune(lab: Lab) -> dict[str, Tuning]:
-    """Choose each method's rate, on the validation data of two tasks.
+def tune(lab: Lab, *labels: str) -> dict[str, Tuning]:
+    """Choose some methods' rates, by default the chapter's, on the validation data of two tasks.
 
     A rate just below a fall in score is allowed. Here such a fall is forgetting, not divergence,
     and to keep clear of it would deny the rivals their best rate.
     """
-    tuned = lab.tune(lab.specs(*METHODS, *O_LORAS), first_tasks=2)
+    tuned = lab.tune(lab.specs(*labels or (*METHODS, *O_LORAS)), first_tasks=2)
     return {label: replace(tuning, step=None) for label, tuning in tuned.items()}
 
 

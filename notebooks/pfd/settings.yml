@@ -23,6 +23,9 @@ common:
     sapt: {options: *block}
     # Every stored prompt is held to its own task's block. This is our variant.
     SAPT, supervised: {name: sapt, options: {<<: *block, supervised: true, replay_weight: 10}}
+    # For the sections in `together`. Nothing scales SD-LoRA's update, so its rates are higher.
+    sd_lora: {options: {r: 4}}
+    PFD with CoTo: {name: pfd, options: *block, training: {gated: true}}
   extra:
     # Two tasks whose answers the sequence has taught, and one with answers of its own.
     unseen: {name: long_sequence/imdb+long_sequence/cb+long_sequence/dbpedia, keep_order: true}
@@ -67,6 +70,8 @@ cpu:
     # The router keeps its authors' rate: at a block's, it sent a new task to the old block.
     sapt: &router {options: {replay_share: 0.1}, training: {router_lr: 3e-4}}
     SAPT, supervised: *router
+    sd_lora: {rates: [2e-3, 4e-3, 8e-3], training: {alpha_lr: 3e-2}}
+    PFD with CoTo: {rates: [2e-3, 4e-3, 8e-3]}
   extra:
     unseen: {max_eval: 100}
     # The half of the encoder's layers that route.
@@ -95,6 +100,8 @@ paper:
     O-LoRA, 0.005: *eight
     sapt: {options: {r: 8, replay_weight: 0.1}}
     SAPT, supervised: *eight
+    sd_lora: {<<: *eight, rates: [3e-4, 1e-3, 3e-3]}
+    PFD with CoTo: *eight
   extra:
     # Tasks of SuperNI that Long Sequence does not hold, one of each kind.
     unseen:

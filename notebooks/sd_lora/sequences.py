@@ -91,11 +91,14 @@ def bounds(lab: Lab) -> dict[str, Spec]:
 
 
 def elsewhere(lab: Lab, other: Mapping[str, Any], *labels: str) -> dict[str, Spec]:
-    """Tune some methods and the ceiling again, for one of the settings' ``datasets``."""
+    """Tune some methods and the ceiling again for other data, and show that data's gate."""
     specs = {label: moved(lab.spec(label), other) for label in (*labels, "class_means", JOINT)}
     limits = {"class_means": specs.pop("class_means"), JOINT: specs.pop(JOINT).in_tasks(1)}
     limits[JOINT] = lab.tune({JOINT: limits[JOINT]})[JOINT].spec
     found = {k: spec.but(probes=()) for k, spec in chosen(lab, retune(lab, specs)).items()}
+    floor, joint = lab.pilot(at_the_end(limits)).values()
+    words = f"on {other['data']['name']}, joint training beats class means"
+    report.gate(words, joint, less=floor, vary=CUT, above=5, scale=lab.scale)
     return at_the_end(found | limits)
 
 

@@ -29,6 +29,9 @@ common:
     Random rows: {name: sd_lora, training: {head: trained}}
     Rows from zero: {name: sd_lora, training: {head: trained, zero_rows: true}}
     The library's head: {name: sd_lora, options: {head: means}, training: {head: trained}}
+    # For the sections in `together`.
+    pfd: {options: *lora}
+    SD-LoRA with CoTo: {name: sd_lora, training: {gated: true}}
   extra:
     families:
       Frozen features: [aper, ranpac, ease]
@@ -90,6 +93,8 @@ cpu:
     Random rows: *top
     Rows from zero: *top
     The library's head: *top
+    pfd: *top
+    SD-LoRA with CoTo: *top
     o_lora: {options: {<<: *four, penalty: 0.05}}
     inf_lora: *top
     moe_lora: {<<: *top, rates: &high [1.8e-3, 5.4e-3, 1.62e-2]}
@@ -156,6 +161,8 @@ paper:
     Random rows: *sgd
     Rows from zero: *sgd
     The library's head: *sgd
+    pfd: *sgd
+    SD-LoRA with CoTo: *sgd
     full: {training: {optimizer: sgd, weight_decay: 2e-4}}
     aper: &bottleneck
       training: &small

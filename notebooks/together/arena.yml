@@ -1,14 +1,22 @@
-# Six methods on three tasks. Each scale is laid over `common`, and its own model and data are the
+# Six methods on several tasks. Each scale is laid over `common`, and its own model and data are the
 # images'.
 format: 1
 
 common:
+  protocol: 2
   # Every method takes its rate from a grid, so `lr` is only a placeholder.
   training: {lr: 1e-3}
   # Merging takes two runs, so this makes two pairs.
   seeds: 4
   always_widen: true
   widen: 1
+  methods:
+    lora: &targets {options: {target_modules: [query, value]}}
+    dora: *targets
+    pissa: *targets
+    coto: *targets
+    lift: *targets
+    adamss: *targets
   extra:
     # The small budget and the large one.
     ranks: [1, 8]
@@ -27,33 +35,26 @@ smoke:
       Arithmetic:
         model: tiny/llama
         data: {name: generated/equations, max_eval: 1, max_answer_length: 2}
-        tune_by: answer_loss
 
 cpu:
   model: facebook/dinov2-small
-  data: {name: gtsrb, classes: 20, shots: 8, image_size: 56, max_validation: 300}
-  training: {steps: 80, batch_size: 16, head_lr: 3e-3}
-  rates: [5e-4, 2e-3, 8e-3, 3.2e-2]
+  data: {name: gtsrb_original, classes: 20, shots: 16, image_size: 42, max_eval: 400}
+  training: {steps: 160, batch_size: 16, head_lr: 1e-3, zero_rows: true, dropout: false}
+  rates: [1.5e-3, 4.5e-3, 1.35e-2]
   methods:
+    lora: &top {options: &four {layers_to_transform: [-4, -3, -2, -1]}}
+    dora: *top
+    pissa: {<<: *top, rates: [5e-4, 1.5e-3, 4.5e-3]}
+    coto: *top
+    lift: *top
     # Ten subspaces of this basis have about as many values as a row of these models.
-    adamss: {options: {basis_rank: 40}}
+    adamss: {options: {<<: *four, basis_rank: 40}}
   extra:
     tasks:
-      QNLI:
-        model: cross-encoder/ms-marco-MiniLM-L6-v2
-        data: {name: glue/qnli, max_length: 64, max_eval: 300}
-        training: {steps: 120, batch_size: 8, warmup: 0.06, clip: 1.0}
-      Arithmetic:
-        model: HuggingFaceTB/SmolLM2-135M
-        data:
-          name: suites/equations
-          max_train: 120
-          max_eval: 24
-          max_validation: 24
-          max_length: 192
-          max_answer_length: 28
-        training: {steps: 30, batch_size: 4, warmup: 0.03}
-        tune_by: answer_loss
+      Text:
+        model: intfloat/e5-small-v2
+        data: {name: glue/sst2, max_length: 32, max_train: 1600, max_eval: 400}
+        training: {steps: 200, batch_size: 8}
 
 paper:
   model: google/vit-base-patch16-224-in21k
@@ -80,4 +81,3 @@ paper:
           max_answer_length: 512
           cue: "\n\n### Response:"
         training: {batch_size: 16, accumulate: 4, warmup: 0.03, checkpointing: true, augment: false}
-        tune_by: answer_loss

@@ -8,7 +8,7 @@ from torch import Tensor
 from adapterbook.data.task import Task
 from adapterbook.errors import InputError
 from adapterbook.methods.bridge import adapted_modules, saved_modules
-from adapterbook.runs.training import saved
+from adapterbook.runs.training import kept, saved
 from adapterbook.runs.training.bench import Trained
 from adapterbook.runs.training.encoding import Examples
 from adapterbook.runs.training.evaluation import fastest
@@ -22,7 +22,9 @@ def open_sequence(run: Trained, split: str) -> tuple[Learner, list[Examples], li
     if len(tasks) < 2 or not learner.problem.labels or learner.frozen or learner.method.baseline:
         raise InputError("The heads study takes a model that was adapted to classes in turn.")
     train = [learner.encode(task.train) for task in tasks]
-    return learner, train, [learner.encode(getattr(task, split)) for task in tasks]
+    tested = [learner.encode(getattr(task, split)) for task in tasks]
+    with kept.in_run():  # no snapshot changes the blocks under the adapters
+        return learner, [*map(learner.lowered, train)], [*map(learner.lowered, tested)]
 
 
 @torch.no_grad()

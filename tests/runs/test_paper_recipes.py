@@ -81,7 +81,7 @@ def test_a_task_of_the_arena_trains(name, chapter, word_problems, tmp_path, monk
     own = Data(**task["data"]) if task else spec.data
     outcome = train(spec.but(data=own.but(max_eval=2, **data)), tmp_path)
     assert (outcome.status, len(outcome.curves["loss"])) == ("finished", 2)
-    assert task.get("tune_by", "validation") in outcome.metrics
+    assert "validation_loss" in outcome.metrics  # which chooses the rate
 
 
 @pytest.fixture(scope="module")
