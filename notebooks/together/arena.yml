@@ -42,6 +42,8 @@ cpu:
   training: {steps: 160, batch_size: 16, head_lr: 1e-3, zero_rows: true, dropout: false}
   rates: [1.5e-3, 4.5e-3, 1.35e-2]
   methods:
+    # A head alone needs a far higher rate on text than on images, and its trials cost little.
+    frozen: {rates: [1.5e-3, 4.5e-3, 1.35e-2, 4.05e-2, 0.1215, 0.3645]}
     lora: &top {options: &four {layers_to_transform: [-4, -3, -2, -1]}}
     dora: *top
     pissa: {<<: *top, rates: [5e-4, 1.5e-3, 4.5e-3]}
