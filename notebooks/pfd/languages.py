@@ -1,7 +1,6 @@
 """What the sections on sequences of language tasks share: their gate, runs and tables."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -33,8 +32,7 @@ def tune(lab: Lab, *labels: str) -> dict[str, Tuning]:
     A rate just below a fall in score is allowed. Here such a fall is forgetting, not divergence,
     and to keep clear of it would deny the rivals their best rate.
     """
-    tuned = lab.tune(lab.specs(*labels or (*METHODS, *O_LORAS)), first_tasks=2)
-    return {label: replace(tuning, step=None) for label, tuning in tuned.items()}
+    return lab.tune(lab.specs(*labels or (*METHODS, *O_LORAS)), first_tasks=2, forgets=True)
 
 
 def final(
@@ -65,9 +63,9 @@ def over_floor(record: Record) -> float:
     return record.score - record.floor
 
 
-def gated(lab: Lab) -> tuple[Spec, dict[str, Any]]:
-    """Tune PFD, and show the gate. Return its spec, and arguments for a claim."""
-    pfd = tune(lab)["pfd"].spec
+def gated(lab: Lab, *labels: str) -> tuple[Spec, dict[str, Any]]:
+    """Show the gate, after :func:`tune`. Return PFD's spec, and arguments for a claim."""
+    pfd = tune(lab, *labels)["pfd"].spec
     pilots = lab.pilot(lone(lab, pfd))
     task = min(pilots, key=lambda name: np.nan_to_num(fmean(map(over_floor, pilots[name]))))
     words = f"a lone LoRA beats the majority answer on its worst task, {task.rpartition('/')[2]}"
@@ -98,13 +96,6 @@ def rerouted(
     }
 
 
-def gap(runs: Runs, first: str, second: str) -> Estimate:
-    """Estimate one label less another, over the seeds that they share and the test questions."""
-    count = min(len(runs[first]), len(runs[second]))
-    marked = runs[first][0].spec.protocol == 2
-    return report.paired(runs[first][:count], runs[second][:count], test_noise=marked)
-
-
 def show(runs: Runs, frozen: Sequence[Record], ceiling: Any = None, **look: Any) -> None:
     """Draw each seed's AP, over the floors and under the mean of a ceiling."""
     frame = report.table(runs)
@@ -129,7 +120,7 @@ def near_floor(name: str, estimate: Estimate) -> str | None:
     return f"{name} scores {estimate.lowest:.1f}, and the majority answer {estimate.floor:.1f}."
 
 
-learnt = sequences.learnt
+gap, learnt = sequences.gap, sequences.learnt
 
 
 def table(runs: Runs, alone: Runs | None = None) -> pd.DataFrame:

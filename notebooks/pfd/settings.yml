@@ -23,7 +23,7 @@ common:
     sapt: {options: *block}
     # Every stored prompt is held to its own task's block. This is our variant.
     SAPT, supervised: {name: sapt, options: {<<: *block, supervised: true, replay_weight: 10}}
-    # For the sections in `together`. Nothing scales SD-LoRA's update, so its rates are higher.
+    # For the sections in `together`.
     sd_lora: {options: {r: 4}}
     PFD with CoTo: {name: pfd, options: *block, training: {gated: true}}
   extra:
@@ -70,7 +70,7 @@ cpu:
     # The router keeps its authors' rate: at a block's, it sent a new task to the old block.
     sapt: &router {options: {replay_share: 0.1}, training: {router_lr: 3e-4}}
     SAPT, supervised: *router
-    sd_lora: {rates: [2e-3, 4e-3, 8e-3], training: {alpha_lr: 3e-2}}
+    sd_lora: {training: {alpha_lr: 3e-2}}
     PFD with CoTo: {rates: [2e-3, 4e-3, 8e-3]}
   extra:
     unseen: {max_eval: 100}

@@ -46,11 +46,11 @@ cpu:
     frozen: {rates: [1.5e-3, 4.5e-3, 1.35e-2, 4.05e-2, 0.1215, 0.3645]}
     lora: &top {options: &four {layers_to_transform: [-4, -3, -2, -1]}}
     dora: *top
-    pissa: {<<: *top, rates: [5e-4, 1.5e-3, 4.5e-3]}
-    coto: *top
-    lift: *top
+    pissa: *top
+    coto: &higher {<<: *top, rates: [4.5e-3, 1.35e-2, 4.05e-2]}
+    lift: *higher
     # Ten subspaces of this basis have about as many values as a row of these models.
-    adamss: {options: {<<: *four, basis_rank: 40}}
+    adamss: {<<: *higher, options: {<<: *four, basis_rank: 40}}
   extra:
     tasks:
       Text:

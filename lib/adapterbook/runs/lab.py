@@ -159,6 +159,7 @@ class Lab:
         *,
         first_tasks: int | None = None,
         by: str | None = None,
+        forgets: bool = False,
     ) -> Tuning: ...
     @overload
     def tune(
@@ -168,6 +169,7 @@ class Lab:
         *,
         first_tasks: int | None = None,
         by: str | None = None,
+        forgets: bool = False,
     ) -> dict[str, Tuning]: ...
     def tune(
         self,
@@ -176,6 +178,7 @@ class Lab:
         *,
         first_tasks: int | None = None,
         by: str | None = None,
+        forgets: bool = False,
     ) -> Tuning | dict[str, Tuning]:
         """Choose learning rates on validation data, with equal trials for each method.
 
@@ -186,10 +189,12 @@ class Lab:
                 still has them all.
             by: What chooses the rate, in place of the settings' ``tune_by`` or, under protocol 2,
                 of ``validation_loss``.
+            forgets: A fall in score may be forgetting, so the rate just below it can be chosen.
         """
         if isinstance(specs, Spec):
             name = specs.method.name
-            return self.tune({name: specs}, rates, first_tasks=first_tasks, by=by)[name]
+            one = {name: specs}
+            return self.tune(one, rates, first_tasks=first_tasks, by=by, forgets=forgets)[name]
         settings = self.settings
         if self._given.lr:
             rates = [self._given.lr]
@@ -201,7 +206,8 @@ class Lab:
         }
         run = partial(self._run, stage="tuning")
         by = by or ("validation_loss" if settings.protocol == 2 else settings.tune_by)
-        return tune(run, specs, grids, settings.widen, first_tasks, settings.always_widen, by)
+        widen, always = settings.widen, settings.always_widen
+        return tune(run, specs, grids, widen, first_tasks, always, by, forgets)
 
     def pilot(self, specs: Mapping[str, Spec | Tuning], seeds: int = 2) -> dict[str, list[Record]]:
         """Run each spec on validation data and pilot seeds, for :func:`~adapterbook.report.gate`.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 from adapterbook.errors import InputError
@@ -108,6 +108,7 @@ def tune(
     first_tasks: int | None = None,
     always: bool = False,
     by: str = "score",
+    forgets: bool = False,
 ) -> dict[str, Tuning]:
     """Try each spec on its grid of rates, on validation data alone.
 
@@ -123,6 +124,7 @@ def tune(
         first_tasks: In a sequence, stop each trial after this many tasks.
         always: Add those trials wherever the best rates lie.
         by: ``score``, or the name of a loss among the trials' metrics.
+        forgets: Choose among all trials. A collapse then only guides where further ones go.
     """
 
     def trial(spec: Spec, rate: float) -> Spec:
@@ -167,6 +169,8 @@ def tune(
         if not (refine or any(tuning.at_edge for tuning in tuned.values())):
             break
         wanted = {label: [tuned[label].next_rate()] for label in trained}
+    if forgets:
+        return {label: replace(tuning, step=None) for label, tuning in tuned.items()}
     for label in steps:
         if not tuned[label].allows(tuned[label].best):
             raise InputError(
