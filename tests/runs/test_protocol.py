@@ -195,3 +195,4 @@ def test_tuning_keeps_a_step_from_a_collapse_or_says_that_it_cannot(lab):
     assert (tuning.collapse, tuning.rate, len(tuning.trials)) == (0.1, 1e-3, 4)
     with pytest.raises(InputError, match=r"collapses at the rate 0\.1"):
         tune(lab.run, specs, {"a": [1e-2, 1e-1]}, widen=0, by="validation_loss")
+    assert tune(lab.run, specs, {"a": [1e-2, 1e-1]}, widen=0, forgets=True)["a"].rate == 1e-2
