@@ -128,3 +128,12 @@ def test_a_baseline_is_the_same_whether_or_not_its_stem_is_kept(name, model, tmp
 def test_what_cannot_be_combined(spec, message, tmp_path):
     with pytest.raises(InputError, match=message):
         train(spec, tmp_path)
+
+
+@pytest.mark.parametrize("name", ["sd_lora", "pfd"])
+def test_a_fixed_head_that_could_grow_has_the_rows_of_one_that_cannot(name, tmp_path):
+    rows = []
+    for method in ("lora", name):
+        train(spec := make("dinov2", method, head="fixed", steps=1), tmp_path / spec.key)
+        rows.append(saved.reopen(tmp_path / spec.key / "adapter").head.output.weight)
+    torch.testing.assert_close(*rows)

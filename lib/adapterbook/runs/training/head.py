@@ -103,23 +103,17 @@ class Head:
             bias.zero_()
 
     @torch.no_grad()
-    def fix(self, features: Tensor, labels: Tensor) -> None:
-        """Set the rows as :meth:`set_means` does, at a length that a loss can train against."""
-        self.set_means(features, labels, earlier=0)
-        self.output.weight.mul_(_length(features))
-
-    @torch.no_grad()
     def anchor(self, features: Tensor, labels: Tensor, *, first: bool) -> None:
-        """Set the open rows as :meth:`fix` does. Unless ``first``, they keep the head's length."""
-        length = _length(features)
-        if not first:
+        """Set the open rows as :meth:`set_means` does, at a length that a loss can train against.
+
+        Unless ``first``, they keep the length that the head has.
+        """
+        if first:
+            length = _SHARPNESS / features.float().norm(dim=1).mean().item()
+        else:
             length = self.output.weight[: self.closed or None].norm(dim=1).max().item()
         self.set_means(features, labels, earlier=0)
         getattr(self.output, "open_weight", self.output.weight).mul_(length)
-
-
-def _length(features: Tensor) -> float:
-    return _SHARPNESS / features.float().norm(dim=1).mean().item()
 
 
 def _linears(modules: list[nn.Module]) -> list[Any]:

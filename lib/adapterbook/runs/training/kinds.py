@@ -162,7 +162,7 @@ class Classifier(Predictor):
     def begin_task(self, examples: Examples, *, resumed: bool) -> None:
         head = self.spec.training.head
         if head == "fixed" and not resumed:
-            self.head.fix(*self.head_inputs(examples))
+            self.head.anchor(*self.head_inputs(examples), first=True)
         if head == "anchored" and not resumed:
             self.head.anchor(*self._taught(examples), first=not self.task)
         for weight in self.head.weights() if head in ("fixed", "anchored") else ():
