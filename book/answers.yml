@@ -1,4 +1,4 @@
-# What the front page and the README quote. No result is written here: the advice follows from the
+# What the front page and the README quote. No result of ours is here: the advice follows from the
 # verdict on the method's lead over LoRA, which is either a `claim` or the `gap` that a `page` glues.
 # Every decisive verdict is listed. `also` adds claims whatever their verdict, and glued results.
 methods:
@@ -22,6 +22,7 @@ methods:
     use: a high-rank update at LoRA's budget
     measure: Held-out loss on word problems, where lower is better
     claim: lift.arithmetic
+    in_points: {statement: LIFT solves more word problems than LoRA, effects: "1.3", ours: points}
     also: [lift.effective-rank, lift.forgetting]
   adamss:
     does: gives each cluster of a weight's rows a tiny update, then freezes the least useful

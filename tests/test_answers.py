@@ -6,6 +6,7 @@ from pathlib import Path
 
 import nbformat
 import pytest
+from nbformat.v4 import new_output
 
 from adapterbook import cli, report
 from adapterbook.book import answers, effects, opening, stored, unused, verdicts
@@ -82,12 +83,37 @@ def test_the_figure_puts_both_effects_on_one_axis(shown):
     assert f'class="theirs" x="{ours}%"' in drawn
 
 
+def test_a_claim_in_another_unit_is_drawn_in_points_with_no_verdict(shown):
+    report.claim("lift.arithmetic", Estimate([-0.3, -0.2, -0.25]), "<", scale="cpu")
+    other = {"statement": "LIFT solves more", "effects": "1.3", "ours": "points"}
+    found = answered(shown, claim="lift.arithmetic", in_points=other)
+    with pytest.raises(InputError, match="glued value points"):
+        found.drawn()
+    report.glue("points", [3.5, -3.0, 10.0])
+    drawn = effects.figure([claim for claim in found.drawn() if claim["id"] == "lift.arithmetic"])
+    assert "LIFT solves more</a> <small>no verdict</small>" in drawn
+    assert "Ours: +3.5 points (95% interval -3.0 to +10.0" in drawn
+
+
+def test_a_deciding_figure_says_its_finding(shown, tmp_path):
+    figure = {"image/png": "", "text/plain": "Two rows of dots."}
+    shown.cells[0].outputs.append(new_output("display_data", figure))
+    shown.cells[0].metadata.tags = ["decides:coto.merging"]
+    report.claim("coto.merging", Estimate(AHEAD), ">", scale="cpu")
+    page = opening.opened(CHECKOUT, TOY, shown, verdicts.read({TOY: shown}), Store.open(tmp_path))
+    (alt,) = (out.data["text/plain"] for out in stored.outputs(page) if "image/png" in out.data)
+    assert re.match(r"Two rows of dots\. We find that .*: \+30\.0 points", alt)
+
+
 def test_every_test_is_stated_and_its_effects_are_those_that_were_published():
     for name, row in questions().items():
         assert bool(row["statement"] and row["unit"]) == bool(row["expect"]), name
         quoted = map(float, re.findall(r"[-+][\d.]*\d", row["published"]))
         assert set(effects.published(row)) <= set(quoted), name
         assert not row["effects"] or row["unit"] == "points", name
+    for answer in answers.read(CHECKOUT).methods.values():
+        if answer.in_points:
+            assert f"+{answer.in_points.effects} points" in questions()[answer.claim]["published"]
 
 
 def run(line):

@@ -52,6 +52,7 @@ def _substitutions(
     if (root / answers.FILE).is_file():
         found = answers.Answers(answers.read(root), notebooks, linked)
         texts |= {"answers": found.table(), "findings": found.findings()}
+        texts["effects"] = effects.figure(found.drawn())
     return texts
 
 
@@ -93,14 +94,17 @@ def build(results_dir: str | Path | None = None, say: Callable[[str], None] = pr
             )
     claims = verdicts.read(notebooks)
     texts = _substitutions(root, notebooks, claims)
+    opened = {
+        name: opening.opened(root, name, notebook, claims, store)
+        for name, notebook in notebooks.items()
+    }
     output = (Path.cwd() if root == PACKAGED else root) / "_build"
     output.mkdir(exist_ok=True)
     with TemporaryDirectory() as scratch:
         source = Path(scratch).resolve() / "source"
         for name in _files(root):
-            if name in notebooks:
-                page = opening.opened(root, name, notebooks[name], claims, store)
-                stored.write(page, source / name)
+            if name in opened:
+                stored.write(opened[name], source / name)
             elif not name.is_relative_to("book/results"):
                 write_whole(source / name, (root / name).read_bytes())
         write_whole(source / "_config.yml", _config(root, texts))
@@ -118,7 +122,7 @@ def build(results_dir: str | Path | None = None, say: Callable[[str], None] = pr
         if done.returncode or not (html / "index.html").is_file():
             report = _reason(done.stderr or done.stdout).replace(str(source), str(root))
             raise BuildFailed(f"The book did not build in {output}:\n{report}")
-        site.finish(html, notebooks.values(), texts)
+        site.finish(html, opened.values(), texts)
         if broken := site.broken_links(html):
             raise BuildFailed("\n".join([f"The book did not build in {output}:", *broken]))
         files = (path for path in html.rglob("*") if path.is_file())

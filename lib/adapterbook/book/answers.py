@@ -38,6 +38,16 @@ class Quote(Frozen):
     text: str = ""
 
 
+class InPoints(Frozen):
+    """What stands in the figure of effects for a claim that is tested in another unit."""
+
+    statement: str
+    #: The published differences.
+    effects: str
+    #: The name under which the claim's page has glued ours, and then its interval's ends.
+    ours: str
+
+
 class Answer(Frozen):
     """One method. Its lead over LoRA is a ``claim``, or what ``glue_gap`` left in a ``page``."""
 
@@ -47,6 +57,7 @@ class Answer(Frozen):
     claim: str = ""
     page: str = ""
     gap: str = ""
+    in_points: InPoints | None = None
     #: Claims that are quoted whatever their verdict, and other findings.
     also: tuple[str | Quote, ...] = ()
 
@@ -96,6 +107,19 @@ class Answers:
             for name, group in groups.items()
             if group
         )
+
+    def drawn(self) -> list[Claim]:
+        """Return the claims for the figure of effects, each in points if the file says how."""
+        others = {each.claim: each.in_points for each in self.sources.methods.values()}
+        return [self._in_points(claim, others.get(claim["id"])) for claim in self.claims]
+
+    def _in_points(self, claim: Claim, other: InPoints | None) -> Claim:
+        if not (other and claim["notebook"] and claim["verdict"] in wording.TESTED):
+            return claim
+        if not (ours := stored.glued(self.notebooks[Path(claim["notebook"])]).get(other.ours)):
+            raise _outdated(f"the glued value {other.ours} of {claim['notebook']}")
+        found = {"effect": ours[0], "interval": ours[1:], "unit": "points"}
+        return {**claim, **dict(other), **found, "verdict": wording.BESIDE}
 
     def _of_claim(self, answer: Answer) -> tuple[str, str]:
         claim = self._claim(answer.claim)

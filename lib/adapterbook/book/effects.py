@@ -7,7 +7,7 @@ import html
 import math
 from collections.abc import Callable, Sequence
 
-from adapterbook.book.wording import TESTED, Claim, link, measured, stated
+from adapterbook.book.wording import BESIDE, TESTED, Claim, link, measured, stated
 from adapterbook.errors import InputError
 
 _KEY = (
@@ -26,7 +26,7 @@ def published(claim: Claim) -> list[float]:
 
 def _ours(claim: Claim) -> list[float]:
     """Return our effect and its interval, if they count as evidence."""
-    counts = claim["verdict"] in TESTED and claim["interval"]
+    counts = claim["verdict"] in (*TESTED, BESIDE) and claim["interval"]
     return [claim["effect"], *claim["interval"]] if counts else []
 
 

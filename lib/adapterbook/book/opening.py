@@ -13,7 +13,16 @@ from nbformat import NotebookNode
 from nbformat.v4 import new_output
 
 from adapterbook.book import set_up, stored
-from adapterbook.book.wording import DECISIVE, TESTED, Claim, anchor, finding, plain, stated
+from adapterbook.book.wording import (
+    DECISIVE,
+    TESTED,
+    Claim,
+    anchor,
+    finding,
+    plain,
+    spoken,
+    stated,
+)
 from adapterbook.data import samples
 from adapterbook.runs.estimate import duration
 from adapterbook.runs.record import Record
@@ -23,6 +32,9 @@ from adapterbook.runs.store import Store
 DECIDES = "decides:"
 _FINDING = re.compile(r"^:::\{admonition\} Finding\n(.*?)\n:::$\n*", re.DOTALL | re.MULTILINE)
 _HEADING = "## The set-up"
+_GATE = (
+    "A *gate* is a check, on pilot runs before the test, that the set-up can tell methods apart."
+)
 
 
 def own_finding(notebook: NotebookNode) -> str:
@@ -104,6 +116,8 @@ def _point_out(page: NotebookNode, claim: Claim) -> None:
         if stored.note(output).get("claim", {}).get("id") == claim["id"]
     ]
     cell, at = places[0]
+    if "image/png" in (data := cell.outputs[at].data):  # its plain text becomes the alt text
+        data["text/plain"] = f"{data.get('text/plain', '')} {spoken(claim)}".strip()
     text = f'<p class="decides" id="{anchor(claim)}">Claim: {html.escape(stated(claim))}</p>'
     note = {"adapterbook": {"anchor": claim["id"]}}
     cell.outputs.insert(at, new_output("display_data", {"text/html": text}, metadata=note))
@@ -115,10 +129,7 @@ def _section(root: Path, path: Path, page: NotebookNode, store: Store) -> str:
     gates = [
         out.data["text/markdown"] for out in stored.outputs(page) if "gate" in stored.note(out)
     ]
-    parts = gates or [
-        "This experiment has no check on pilot runs (no *gate*) that its set-up can tell the "
-        "methods apart."
-    ]
+    parts = [_GATE, *gates] if gates else [f"{_GATE} This experiment has none."]
     parts += ["To train it again:", f"```console\n$ {command(path, page)}\n```"]
     if not records:
         return "\n\n".join(parts)
@@ -130,7 +141,8 @@ def _section(root: Path, path: Path, page: NotebookNode, store: Store) -> str:
             cell.outputs = [out for out in cell.outputs if "chapter" not in stored.note(out)]
     about = (
         "*Here* is read from this page's records. The `paper` scale is its chapter's main set-up "
-        "at the size that the papers use, without the further data or variants that a page adds."
+        "at the size that the papers use, without the further data or variants that a page adds. "
+        "A remark that says *as printed* describes the published runs, and does not follow a rerun."
     )
     return "\n\n".join([about, f"```{{div}} set-up\n{table}\n```", *parts, _cost(records)])
 

@@ -15,6 +15,8 @@ TESTED = {
     "not reproduced": "We rule out an effect large enough to matter, for the claim that",
     "inconclusive": "We cannot tell whether",
 }
+#: In place of a verdict, for a measure that only stands beside a claim's test.
+BESIDE = "no verdict"
 
 
 def plain(text: str) -> str:
@@ -68,8 +70,8 @@ def caveats(claim: Claim) -> str:
     return f"{claim['reason'] or ''} {holm}".strip()
 
 
-def finding(claim: Claim) -> str:
-    """Put a verdict in a sentence or two of Markdown."""
+def spoken(claim: Claim) -> str:
+    """Put a verdict in a sentence or two of plain text."""
     verdict = claim["verdict"]
     statement = claim.get("statement") or claim["primary_test"]
     if verdict in TESTED:
@@ -78,5 +80,10 @@ def finding(claim: Claim) -> str:
         text = claim["question"] + (f" Measured: {measured(claim)}." if amounts(claim)[0] else "")
     else:
         text = f"There is no verdict on whether {statement}."
+    return f"{text} {caveats(claim)}".strip()
+
+
+def finding(claim: Claim) -> str:
+    """Put it in Markdown, after the verdict's name."""
     scale = "" if claim["scale"] in (None, "cpu") else f" at {claim['scale']} scale"
-    return f"**{verdict.capitalize()}{scale}.** {plain(f'{text} {caveats(claim)}')}"
+    return f"**{claim['verdict'].capitalize()}{scale}.** {plain(spoken(claim))}"
