@@ -92,6 +92,9 @@ def test_a_reader_finds_a_verdict_its_chapter_and_a_word(address):
         for name in ("book/index", *re.findall(r"file: (\S+)", Path("_toc.yml").read_text())):
             page.goto(f"{address}/{name}.html")
             assert page.evaluate("document.documentElement.scrollWidth") <= PHONE["width"], name
+            for frame in text.locator(".plot.whole").element_handles():
+                assert " panels." not in frame.query_selector("img").get_attribute("alt"), name
+                frame.dispatch_event("click")
             for alt, width in text.locator("img").evaluate_all(FIGURES):
                 assert not re.search(r"_images/|<Figure size", alt), name
                 assert width >= 0.7, f"{name} shrinks a figure too far to be read"

@@ -21,9 +21,11 @@ document.addEventListener("DOMContentLoaded", () => {
     }
   }
 
-  // There a figure keeps a size that can be read, and a tap fits it to the screen.
+  // There several panels keep a size that can be read, and a tap fits them to the screen. One panel
+  // starts fitted, since a part of it may hold none of its data.
   for (const image of all(".cell_output > img:not([style])")) {
     const frame = Object.assign(document.createElement("div"), { className: "plot" });
+    frame.classList.toggle("whole", !/^[^.]* in \d+ panels\./.test(image.alt));
     image.replaceWith(frame);
     frame.append(image);
     frame.addEventListener("click", () => frame.classList.toggle("whole"));

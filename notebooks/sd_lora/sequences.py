@@ -141,7 +141,7 @@ def first_task(lab: Lab, specs: Mapping[str, Spec]) -> dict[str, list[Record]]:
 
 
 def gap(runs: Runs, first: str, second: str) -> Estimate:
-    """Estimate one label's score less another's, over the seeds that they share and the test rows."""
+    """Estimate one label's score less another's, over their shared seeds and the test rows."""
     count = min(len(runs[first]), len(runs[second]))
     return report.paired(runs[first][:count], runs[second][:count], vary=CUT, test_noise=True)
 

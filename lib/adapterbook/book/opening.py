@@ -32,6 +32,7 @@ from adapterbook.runs.store import Store
 DECIDES = "decides:"
 _FINDING = re.compile(r"^:::\{admonition\} Finding\n(.*?)\n:::$\n*", re.DOTALL | re.MULTILINE)
 _HEADING = "## The set-up"
+_FOLDED = {"code_prompt_show": "Show the parameters", "code_prompt_hide": "Hide the parameters"}
 _GATE = (
     "A *gate* is a check, on pilot runs before the test, that the set-up can tell methods apart."
 )
@@ -85,6 +86,9 @@ def opened(
     first.source = f"{title}\n{rest}"
 
     if stored.trains(page) and stored.marks(page, "scale"):
+        for parameters in stored.tagged(page, "parameters"):  # only a rerun needs them
+            parameters.metadata.tags.append("hide-input")
+            parameters.metadata.mystnb = _FOLDED
         section = f"{_HEADING}\n\n{_section(root, path, page, store)}\n"
         heading = re.compile(f"^{_HEADING}$", re.MULTILINE)
         if cell := next((cell for cell in prose if heading.search(cell.source)), None):

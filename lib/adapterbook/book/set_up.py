@@ -20,11 +20,13 @@ _HEADS = {
 
 
 def _data(spec: Spec) -> str:
-    data, tasks = spec.data, task_count(spec)
+    data = spec.data
     shots = "row a class" if data.shots == 1 else "rows a class"
-    sizes = {"classes": data.classes, shots: data.shots, "tasks": tasks > 1 and tasks}
+    sizes = {"classes": data.classes, shots: data.shots}
     given = (f"{size} {what}" for what, size in sizes.items() if size)
-    return ", ".join([data.name.replace("+", " + "), *given])
+    first, *others = data.name.split("+")
+    family = "".join(first.rpartition("/")[:2])
+    return ", ".join([" + ".join([first, *(name.removeprefix(family) for name in others)]), *given])
 
 
 def _steps(spec: Spec) -> str:
@@ -56,6 +58,7 @@ def _blocks(spec: Spec) -> str | None:
 _ALWAYS: dict[str, Callable[[Spec], object]] = {
     "Model": lambda spec: spec.model.rpartition("/")[2],
     "Data": _data,
+    "Tasks": task_count,
     "Steps": _steps,
     "Batch": lambda spec: spec.training.batch_size,
     "Adapted blocks": _blocks,
@@ -150,11 +153,12 @@ def describe(root: Path, records: Sequence[Record], scales: Mapping[str, str]) -
     ours = [_ours([run for run in runs if run.spec.model == model]) for model in models]
     theirs = [_theirs(settings_file(root, name), at, methods) for name, at in scales.items()]
 
-    names = ["Model", "Data", "Rows", "Steps", "Batch", "Seeds", *_ALWAYS]
+    names = ["Model", "Data", "Tasks", "Rows", "Steps", "Batch", "Seeds", *_ALWAYS]
     names += [name for name in _IF_DIFFERENT if any(name in column for column in theirs)]
     rows = (
         [name, *(plain(column.get(name, "the same")) for column in (*ours, *theirs))]
         for name in dict.fromkeys(names)
+        if name != "Tasks" or any(column[name] != "1" for column in ours)
     )
     papers = [f"The `paper` scale{f' of `{name}`' if len(scales) > 1 else ''}" for name in scales]
     return table(["", *["Here"] * len(ours), *papers], rows)
