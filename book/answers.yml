@@ -47,7 +47,7 @@ methods:
           {glue:text}`partition_gap`.
   sd_lora:
     does: keeps old tasks' directions and relearns their magnitudes
-    use: new classes, with no stored data
+    use: new classes, with no stored data, if it beats a frozen model under the library's head
     measure: Accuracy after the last task, against one LoRA trained throughout
     page: sd_lora/method
     gap: one
@@ -55,7 +55,7 @@ methods:
       - sd-lora.baselines
       - page: sd_lora/ablations
         text: >
-          In points of accuracy on images, SD-LoRA with the library's head {glue:text}`adapter` the
+          In points of accuracy on CIFAR-100, SD-LoRA with the library's head {glue:text}`adapter` the
           frozen model with that head: {glue:text}`adapter_gap`.
   pfd:
     does: routes among per-task LoRAs by stored mean features
