@@ -32,6 +32,7 @@ from adapterbook.runs.store import Store
 DECIDES = "decides:"
 _FINDING = re.compile(r"^:::\{admonition\} Finding\n(.*?)\n:::$\n*", re.DOTALL | re.MULTILINE)
 _HEADING = "## The set-up"
+_NO_GATE = "This page makes no check, on pilot runs, that its set-up can tell methods apart."
 _FOLDED = {"code_prompt_show": "Show the parameters", "code_prompt_hide": "Hide the parameters"}
 _GATE = (
     "A *gate* is a check, on pilot runs before the test, that the set-up can tell methods apart."
@@ -133,7 +134,7 @@ def _section(root: Path, path: Path, page: NotebookNode, store: Store) -> str:
     gates = [
         out.data["text/markdown"] for out in stored.outputs(page) if "gate" in stored.note(out)
     ]
-    parts = [_GATE, *gates] if gates else [f"{_GATE} This experiment has none."]
+    parts = [_GATE, *gates] if gates else [_NO_GATE]
     parts += ["To train it again:", f"```console\n$ {command(path, page)}\n```"]
     if not records:
         return "\n\n".join(parts)
