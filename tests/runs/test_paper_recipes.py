@@ -77,11 +77,13 @@ def test_a_task_of_the_arena_trains(name, chapter, word_problems, tmp_path, monk
     lab = Lab("together/arena", scale="paper", model=model, device="cpu", results_dir=tmp_path)
     task = {} if name == "Images" else lab.extra["tasks"][name]
     training = task.get("training", {}) | {"steps": 2, "batch_size": 4}
-    spec = lab.spec("adamss", options={"r": 1}, training=training, split="test")
+    spec = lab.spec("adamss", options={"r": 1}, training=training)
     own = Data(**task["data"]) if task else spec.data
-    outcome = train(spec.but(data=own.but(max_eval=2, **data)), tmp_path)
-    assert (outcome.status, len(outcome.curves["loss"])) == ("finished", 2)
-    assert "validation_loss" in outcome.metrics  # which chooses the rate
+    spec = spec.but(data=own.but(max_eval=2, **data))
+    for split, result in {"validation": "validation_loss", "test": "test"}.items():
+        outcome = train(spec.but(split=split), tmp_path / split)
+        assert (outcome.status, len(outcome.curves["loss"])) == ("finished", 2)
+        assert result in outcome.metrics
 
 
 @pytest.fixture(scope="module")
