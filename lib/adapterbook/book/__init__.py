@@ -48,12 +48,15 @@ def _substitutions(
         {**claim, "notebook": claim["notebook"] if claim["notebook"] in pages else None}
         for claim in claims
     ]
-    texts = verdicts.substitutions(linked, pages) | {"effects": effects.figure(linked)}
-    if (root / answers.FILE).is_file():
-        found = answers.Answers(answers.read(root), notebooks, linked)
-        texts |= {"answers": found.table(), "findings": found.findings()}
-        texts["effects"] = effects.figure(found.drawn())
-    return texts
+    texts = verdicts.substitutions(linked, pages)
+    if not (root / answers.FILE).is_file():
+        return texts | {"effects": effects.figure(linked)}
+    found = answers.Answers(answers.read(root), notebooks, linked)
+    return texts | {
+        "effects": effects.figure(found.drawn()),
+        "answers": found.table(),
+        "findings": found.findings(),
+    }
 
 
 def _config(root: Path, texts: Mapping[str, str]) -> str:
